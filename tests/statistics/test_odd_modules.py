@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepwatch as sw
 from tests.statistics.loops import train, watch
+from tests.statistics.reference import assert_row, expected_row, traced
 from tests.support.ranks import on_ranks
 
 ONES = torch.ones(3, 4)
@@ -158,3 +159,33 @@ def test_calls_inside_a_transform_are_passed_over(prepare):
     for key in ("input/l2/0", "seen/l2", "output_grad/l2/1"):
         assert rows[1][key] == pytest.approx(12**0.5)
     torch.testing.assert_close(model.state_dict(), trained([])[0].state_dict())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_input_that_is_handed_on_inside_a_checkpoint_counts_once(reentrant):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Dropout(0.0), nn.Linear(4, 4)))
+    _, seen = traced(model, ["1.0", "1.1"], lambda model: model(ONES).square().sum())
+
+    def backward(_):
+        checkpoint(model[1], model[0](ONES), use_reentrant=reentrant).square().sum().backward()
+
+    (row,) = train(model, [watch("output_grad", ["l2"], match="1.*")], backward)
+    assert_row(row, expected_row("output_grad", seen["output_grad"], ["l2"]))
+
+
+class ChannelsLast(nn.Linear):
+    def forward(self, x):
+        return (x.mT * self.bias[:, None]).mT  # A view of a tensor that is not contiguous.
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, ChannelsLast])
+def test_a_view_that_is_used_and_then_changed_in_place(prepare, kind):
+    model, (x, before, after) = nn.Sequential(kind(4, 4)), torch.randn(3, 2, 3, 4)
+
+    @prepare
+    def loss(x):
+        output = model(x)
+        return (output * before).sum() + (output.mul_(2) * after).sum()
+
+    (row,) = train(model, [watch("output_grad")], lambda _: loss(x).backward())
+    assert_row(row, expected_row("output_grad", {"0": before + 2 * after}), rel=1e-6)

@@ -27,24 +27,32 @@ def hook_gradient(
     tensor: Tensor, receive: Callable[[Tensor], None], *, traced: bool = False
 ) -> RemovableHandle:
     """Hand `receive` the gradient of the value that `tensor` has now."""
+    base, version = tensor._base, tensor._version
+    counter: Tensor | None = None
+
+    @compiled_only_inline
+    def changed() -> bool:
+        return counter is not None and counter._version != version
 
     @compiled_only_inline
     def directly(gradient: Tensor | None) -> None:
-        if gradient is not None:
+        if gradient is not None and not changed():
             receive(gradient)
 
-    base = tensor._base
-    plain = base is not None and not hasattr(base, "placements") if traced else type(base) is Tensor
-    if base is not None and plain and not base.is_leaf and base.is_contiguous():
-        # A hook on a view is lost if the view is changed in place, as when ReLU(inplace=True)
-        # follows a Linear. Then the gradient is found in that of the base.
+    plain = not hasattr(base, "placements") if traced else type(base) is Tensor
+    if base is not None and plain and not (base.is_leaf or base.is_nested or base.is_complex()):
+        # Once a view is changed in place, as when ReLU(inplace=True) follows a Linear, its hook
+        # sees only the uses that came before. The whole gradient is then in that of the base.
+        counter, layout = (
+            tensor if traced else _version_counter(tensor),
+            (base.shape, base.stride()),
+        )
         window = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
-        counter, version = tensor if traced else _version_counter(tensor), tensor._version
 
         @compiled_only_inline
         def through_base(gradient: Tensor | None) -> None:
-            if gradient is not None and counter._version != version:
-                receive(gradient.contiguous().clone().as_strided(*window))
+            if gradient is not None and changed():
+                receive(gradient.new_empty_strided(*layout).copy_(gradient).as_strided(*window))
 
         base.register_hook(through_base)
     return tensor.register_hook(directly)

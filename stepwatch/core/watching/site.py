@@ -108,6 +108,8 @@ class Site:
         if not tensor.requires_grad:  # The compiler has taken a DTensor apart, or made a copy.
             self.lose_gradient()
             return
+        if self._is_hooked_already(tensor):
+            return
         passes: dict[int, int] = {}
         handle = hook_gradient(tensor, lambda gradient: self.gradient(gradient, None, passes))
         if tensor.is_leaf:  # The hook must not outlive this pass.
@@ -143,6 +145,18 @@ class Site:
         self._inputs.clear()
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
+
+    def _is_hooked_already(self, tensor: Tensor) -> bool:
+        """Whether this is a recomputed call that hands on a tensor from outside the checkpoint.
+
+        Under reentrant checkpointing a leaf stands for that tensor.
+        """
+        if tensor.grad_fn is None:
+            return in_backward()
+        notes: Any = tensor.grad_fn.metadata
+        key = "stepwatch", self.name, tensor.output_nr
+        hooked, notes[key] = key in notes, True
+        return hooked and in_backward()
 
     def _wanted(self, source: str) -> list[Listener]:
         return self._run.taps.wanted(self.listeners[source], graphed=self.graphed)

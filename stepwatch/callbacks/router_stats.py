@@ -13,10 +13,9 @@ from stepwatch.core.callback import Row
 from stepwatch.core.names import layer_of
 from stepwatch.core.progress import Pass
 from stepwatch.core.schedule import At, Every, at_least_one
+from stepwatch.core.watching.activations import flag_cell
 from stepwatch.core.watching.routers import SCORES, RouterWatcher
 from stepwatch.core.watching.selection import Match, Selection
-from stepwatch.metrics.grouped import Cell
-from stepwatch.metrics.reductions import sums
 from stepwatch.metrics.router import VALUES
 
 _LOWEST_IS_WORST = {"boundary_margin", "dispatch_overlap"}
@@ -113,13 +112,14 @@ class RouterStats(BuiltIn):
     def _post_step(self) -> Cells:
         if self._watcher is None or not self._schedule.due(self._run.step + 1):
             return {}
-        # With this cell `_finish` is called even if no rank saw a router.
-        due = Cell(sums(1), torch.ones(1, dtype=torch.float64, device="cpu"))
-        return self._watcher.post() | {"due": due}
+        # This cell also has `_finish` called if no rank saw a router.
+        return self._watcher.post() | {"missed": flag_cell(self._run.taps.missed_calls())}
 
     def _finish(self, cells: Cells, step: int) -> Row:
         assert self._watcher is not None
-        routers = self._watcher.finish({k: cell for k, cell in cells.items() if k != "due"}, step)
+        if cells["missed"].values.item():
+            return {}
+        routers = self._watcher.finish({k: c for k, c in cells.items() if k != "missed"}, step)
         if not routers and not self._warned and self._run.ranks.rank == 0:
             self._warned = True
             warnings.warn(

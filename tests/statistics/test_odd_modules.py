@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stepwatch as sw
+from stepwatch.integrations.loop import LoopAdapter
 from tests.statistics.loops import train, watch
 from tests.statistics.reference import assert_row, expected_row, traced
 from tests.support.ranks import on_ranks
@@ -189,3 +190,47 @@ def test_a_view_that_is_used_and_then_changed_in_place(prepare, kind):
 
     (row,) = train(model, [watch("output_grad")], lambda _: loss(x).backward())
     assert_row(row, expected_row("output_grad", {"0": before + 2 * after}), rel=1e-6)
+
+
+class Routing(Observing):
+    def forward(self, x):
+        sw.observe("router/scores", x.softmax(-1)[None])
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("items", "complete"),
+    [
+        (["ffs" * 3, "ffs"], [1, 4]),
+        (["fef", "s", "ffs"], [2]),
+        (["ffsp", "f", "fsp"], [1, 2]),
+    ],
+    ids=["several steps", "an evaluation between", "a prediction after the step"],
+)
+def test_a_step_with_a_forward_pass_that_went_unseen_is_left_out(items, complete):
+    model, sink = nn.Sequential(Routing(4, 4)), sw.MemorySink()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    sources = ("input", "output_grad", "seen")
+    callbacks = [*(sw.TensorStats(source, "l2") for source in sources), sw.RouterStats(1)]
+    loop = LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[sink])
+    actions = {
+        "f": lambda: model(ONES).sum().backward(),
+        "s": lambda: (optimizer.step(), optimizer.zero_grad()),
+        "e": lambda: [model(x) for x in loop.epoch([ONES], "eval")],
+        "p": lambda: model(ONES),
+    }
+
+    def run():
+        with loop:
+            for item in loop.epoch(items):
+                for letter in item:
+                    actions[letter]()
+
+    _, messages = warned(run)
+    assert len(messages) == (complete != [1, 2])
+    assert all("within one item" in message for message in messages)
+    rows = [row for row in sink.rows if len(row) > 1]
+    assert [row["step"] for row in rows] == complete
+    for row in rows:
+        assert [row[f"{source}/l2"] for source in sources] == pytest.approx([24**0.5] * 3)
+        assert "router/balance_loss" in row

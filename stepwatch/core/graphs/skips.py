@@ -86,7 +86,7 @@ class Skips:
     def check(self) -> None:
         """Judge the step whose gradients have just become ready."""
         skipped = [suspect for suspect in self._suspects if self._is_skipped(suspect)]
-        if skipped:
+        if skipped and not self._run.taps.missed_calls():
             raise _error([suspect.site.name for suspect in skipped], skipped[0].cause)
         if self._first_step and self._sites and self._came_from_nowhere():
             raise _error(list(self._sites), _GRAPHED)

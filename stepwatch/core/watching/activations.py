@@ -30,6 +30,11 @@ if TYPE_CHECKING:
     from stepwatch.core.run import Run
 
 
+def flag_cell(value: bool) -> Cell:
+    """Return a cell that is 1 if any rank's is."""
+    return Cell(maxima(1), torch.full((1,), value, dtype=torch.float64, device="cpu"))
+
+
 class ActivationWatcher(Watcher):
     """Watches a module's `input`, `output` or `residual`, or an observed name."""
 
@@ -64,12 +69,16 @@ class ActivationWatcher(Watcher):
             run.taps.watch_observed(source, listener, group_borders(inventory, groups))
 
     def post(self) -> Cells:
-        if self._settled:
-            return super().post()
-        received = torch.full((1,), self._received, dtype=torch.float64, device="cpu")
-        return super().post() | {("received", None): Cell(maxima(1), received)}
+        cells = super().post()
+        if self._run.taps.missed_calls():
+            cells["missed", None] = flag_cell(True)
+        if not self._settled:
+            cells["received", None] = flag_cell(self._received)
+        return cells
 
     def finish(self, cells: Cells) -> Values:
+        if ("missed", None) in cells:
+            return {}
         if not self._settled:
             self._settled = True
             if not cells["received", None].values.item():

@@ -65,6 +65,8 @@ class Site:
             self.captured |= taps.admit_capture(self.name, graphed=self.graphed)
         elif taps.measuring:
             self.last_step = self._run.step
+        else:
+            taps.note_call()
         self.entries += 1
         if self.tracked:
             taps.entered.append(self.name)

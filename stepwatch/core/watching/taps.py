@@ -89,6 +89,8 @@ class Taps:
         self._listeners: dict[str, list[Listener]] = defaultdict(list)
         self._warned: set[str] = set()
         self._trains_in_eval_mode = False
+        # For each step with a call outside its microbatches, the backward pass before that call.
+        self._early: dict[int, int] = {}
         self.skips = Skips(run, self.sites)
         run.cleanup.enter_context(compiler_minding_hooks())
         prepare_compiler()
@@ -112,6 +114,30 @@ class Taps:
             self._trains_in_eval_mode = not training
             return False
         return self.measuring and not self._trains_in_eval_mode
+
+    def note_call(self) -> None:
+        """Hear of a watched call. If it is not measured, it may yet turn out to be training.
+
+        A further microbatch of one item is known only when its backward pass begins.
+        """
+        run = self._run
+        if self.measuring or run.phase != "train" or run.microbatch is None:
+            return
+        if not run.ready or run.gradients.all_stepped:
+            self._early.setdefault(run.step + run.ready, run.gradients.last_backward)
+
+    def missed_calls(self) -> bool:
+        """Whether a forward pass of this step went unmeasured, which it warns of."""
+        run, latest = self._run, self._run.gradients.last_backward
+        if missed := self._early.get(run.step, latest) != latest:
+            self.warn_once(
+                "missed",
+                f"In step {run.step + 1}, a forward pass of the training followed an optimizer "
+                "step, an evaluation or a checkpoint within one item of the loader, where it "
+                "cannot be watched. The keys of activations and routers are left out of such "
+                "steps. Make each microbatch an item of its own.",
+            )
+        return missed
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -174,6 +200,7 @@ class Taps:
         if in_backward():
             return
         self._offered.add(name)
+        self.note_call()
         if self.evaluates_inline():
             return
         graphed = self.host_may_capture(None)
@@ -202,6 +229,9 @@ class Taps:
         self.set_gates()
         self.entered.clear()
         self._trains_in_eval_mode = not self._run.model.training
+        if self._early:
+            step, latest = self._run.step, self._run.gradients.last_backward
+            self._early = {s: at for s, at in self._early.items() if s >= step and at != latest}
         for site in self.sites.values():
             site.forget_pass()
 

@@ -8,12 +8,14 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import parallel
 from torch.utils.checkpoint import checkpoint
 
 import stepwatch as sw
 from stepwatch.integrations.loop import LoopAdapter
 from tests.graphs.training import Net, Training, assert_same_rows, masked_batches, watchers
-from tests.statistics.loops import train, watch
+from tests.statistics.loops import train, warned, watch
 from tests.support import hosts
 from tests.support.jobs import Job, total_and_weight, weighted
 from tests.support.ranks import on_ranks
@@ -153,9 +155,6 @@ class Observing(nn.Module):
 
 
 def _tensor_parallel_rows(rank):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import parallel
-
     mesh, found = init_device_mesh("cpu", (2,)), []
     for compiled in (False, True):
         torch.manual_seed(0)
@@ -178,10 +177,28 @@ def _tensor_parallel_rows(rank):
     return found
 
 
+def _warnings_of_an_unused_dtensor(rank):
+    model = Odd(lambda model, x: (model.first(x).to_local(), model.last(x).to_local()))
+    styles = {name: parallel.ColwiseParallel(use_local_output=False) for name in ("first", "last")}
+    parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), styles)
+    forward = torch.compile(model, backend="aot_eager", fullgraph=True)
+
+    def backward(x):  # Only rank 0's shard of the first output has a gradient other than zero.
+        (forward(x)[0].sum() * (rank == 0)).backward()
+
+    callbacks = [watch("output_grad", ["rms"])]
+    return warned(train, model, callbacks, backward, [torch.ones(2, 4).double()])[1]
+
+
+def _with_dtensors(rank):
+    return *_tensor_parallel_rows(rank), _warnings_of_an_unused_dtensor(rank)
+
+
 def test_dtensor_activations():
-    for eager, compiled in on_ranks(2, _tensor_parallel_rows):
+    for eager, compiled, (message,) in on_ranks(2, _with_dtensors):
         assert "output_grad/l2" in eager[0]
         assert_same_rows(compiled, eager)
+        assert "of last was all zeros" in message
 
 
 @dataclasses.dataclass
@@ -246,6 +263,7 @@ BODIES = {
 } | {
     "dataclass": lambda model, x: (model.last(model.box(model.first(x)).hidden),),
     "input_handed_on": lambda model, x: (model.same(x), model.last(x)),
+    "input_viewed": lambda model, x: (model.last(model.view(x).flatten(-2)),),
     "input_changed": lambda model, x: (model.last(model.relu(x)),),
 }
 
@@ -267,21 +285,49 @@ def test_output_grad_of_odd_modules_is_that_of_eager_code(body, backend):
         return train(model, callbacks, backward, batches), model.state_dict()
 
     stats = ["l2", "rms", "zero_fraction"]
-    rows, weights = trained([watch("output_grad", stats)], backend)
+    (rows, weights), messages = warned(trained, [watch("output_grad", stats)], backend)
+    unused = body == "second_output_unused"
+    assert ["of last was all zeros" in message for message in messages] == [True] * unused
     assert "output_grad/rms" in rows[0]
     assert_same_rows(rows, trained([watch("output_grad", stats)])[0])
     torch.testing.assert_close(weights, trained([])[1])
 
 
-def test_a_gradient_that_flows_around_the_graph_is_left_out():
-    def two_views(model, x):
-        hidden = model.first(x)
-        return hidden, model.view(hidden)
+@pytest.mark.parametrize(("stats", "warns"), [(["l2", "absmax"], False), (["l2", "rms"], True)])
+def test_real_zeros_that_may_stand_for_no_gradient_warn_where_they_would_count(stats, warns):
+    model = Odd(lambda model, x: (model.first(x), model.last(x)))
+    forward = torch.compile(model, backend="aot_eager", fullgraph=True)
 
+    def backward(weight):
+        sum(weight * each.sum() for each in forward(torch.ones(2, 4).double())).backward()
+
+    rows, messages = warned(
+        train, model, [watch("output_grad", stats)], backward, [1, 0, 0, 1], window=2
+    )
+    assert [row["output_grad/l2"] for row in rows] == [4, 4]
+    assert ["of first and last was all zeros" in each for each in messages] == [True] * warns
+
+
+def two_views(model, x):
+    hidden = model.first(x)
+    return hidden, model.view(hidden)
+
+
+def view_of_the_input(model, x):
+    view = model.view(x)
+    return view, model.last(view.flatten(-2))
+
+
+def view_of_such_a_view(model, x):
+    return model.view(x).unbind()[0], model.last(x)
+
+
+@pytest.mark.parametrize("body", [two_views, view_of_the_input, view_of_such_a_view])
+def test_a_gradient_that_flows_around_the_graph_is_left_out(body):
     def backward(x):
-        sum(each.square().sum() for each in forward(x)).backward()
+        sum(each.square().sum() for each in forward(2 * x)).backward()
 
-    model, x = Odd(two_views), torch.randn(2, 3, 4, dtype=torch.float64)
+    model, x = Odd(body), torch.randn(2, 3, 4, dtype=torch.float64, requires_grad=True)
     forward = torch.compile(model, backend="aot_eager", fullgraph=True)
     with pytest.warns(UserWarning, match="flows around"):
         (row,) = train(model, [watch("output_grad", ["l2"])], backward, [x])

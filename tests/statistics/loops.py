@@ -1,5 +1,7 @@
 """The shortest training loop around some callbacks."""
 
+import warnings
+
 import torch
 
 import stepwatch as sw
@@ -26,3 +28,12 @@ def train(model, callbacks, backward, batches=(None,), *, window=1, optimizer=No
     for row in sink.rows:
         rows[row.pop("step") - 1] |= row
     return rows
+
+
+def warned(function, *args, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function(*args, **options)
+    return result, [
+        str(each.message) for each in caught if each.filename.startswith(sw.__path__[0])
+    ]

@@ -1,6 +1,5 @@
 """Models and loops that call their modules in unusual ways."""
 
-import warnings
 from functools import partial
 
 import pytest
@@ -10,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepwatch as sw
 from stepwatch.integrations.loop import LoopAdapter
-from tests.statistics.loops import train, watch
+from tests.statistics.loops import train, warned, watch
 from tests.statistics.reference import assert_row, expected_row, traced
 from tests.support.ranks import on_ranks
 
@@ -31,13 +30,6 @@ def prepare(request):
 def linears(count=1):
     torch.manual_seed(0)
     return nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)))
-
-
-def warned(function, *args, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = function(*args, **options)
-    return result, [str(each.message) for each in caught if "stepwatch" in each.filename]
 
 
 def backward_passes(model, counts, forward=None):

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from stepwatch.core.builtin import Cells
+from stepwatch.core.errors import listed
 from stepwatch.core.names import SOURCES
 from stepwatch.core.schedule import Schedule
 from stepwatch.core.sharding.activations import activation_piece
+from stepwatch.core.sharding.claims import is_dtensor
 from stepwatch.core.watching.selection import (
     Selection,
     callable_modules,
@@ -20,6 +22,7 @@ from stepwatch.core.watching.selection import (
 from stepwatch.core.watching.site import Listener
 from stepwatch.core.watching.watcher import Values, Watcher
 from stepwatch.metrics.accumulator import widen
+from stepwatch.metrics.catalogue import L2, Absmax, Nonfinite
 from stepwatch.metrics.grouped import Cell
 from stepwatch.metrics.pieces import Piece
 from stepwatch.metrics.recipe import Recipe
@@ -135,6 +138,11 @@ class OutputGradientWatcher(ActivationWatcher):
         run.capture.queues.append(self._waiting)
         self._factor = torch.ones(1, dtype=torch.float64, device=run.device)
         self._given_up = torch.zeros_like(self._factor)
+        self._minds_zeros = any(type(each) not in (L2, Absmax, Nonfinite) for each in statistics)
+        # For each module: whether a gradient in doubt was zero, and whether a shard disproved it.
+        self._doubts = self._factor.new_zeros(len(self.groups), 2)
+        self._doubts_of = dict(zip(self.groups, self._doubts, strict=True))
+        self._doubted = False
 
     def on_gradients(self) -> None:
         run = self._run
@@ -162,12 +170,17 @@ class OutputGradientWatcher(ActivationWatcher):
         cells["factor", None] = Cell(maxima(1), self._factor.clone())
         cells["given_up", None] = Cell(maxima(1), self._given_up.clone())
         self._given_up.zero_()
+        if self._doubted and self._minds_zeros:
+            cells["doubts", None] = Cell(maxima(2), self._doubts.clone())
+            self._doubts.zero_()
         return cells
 
     def finish(self, cells: Cells) -> Values:
         values, factor = super().finish(cells), cells["factor", None].values.item()
         if cells["given_up", None].values.item():
             return {}
+        if ("doubts", None) in cells:
+            self._warn_of_zeros(cells["doubts", None].values.tolist())
         if self._waits:
             return values
         return {
@@ -176,6 +189,32 @@ class OutputGradientWatcher(ActivationWatcher):
             }
             for name, by in values.items()
         }
+
+    def _warn_of_zeros(self, doubts: list[list[float]]) -> None:
+        found = zip(self.groups, doubts, strict=True)
+        names = [name or "the model" for name, (zero, disproved) in found if zero > disproved]
+        if names and self._minds_zeros:
+            self._minds_zeros = False
+            warnings.warn(
+                f"The output_grad of {listed(names, 4)} was all zeros in compiled code, which "
+                "cannot tell that from an output that the loss does not use. Such a gradient "
+                "counts only if it is a DTensor, so means and fractions may differ from an eager "
+                "run's. Compile the model and its loss as one function with one result, or leave "
+                "unused modules out with match=.",
+                stacklevel=2,
+            )
+
+    def _receive(self, tensor: Tensor, mask: Tensor | None, module: str) -> None:
+        """In place of a mask, compiled code says whether a gradient that is in doubt is nonzero."""
+        sharded = is_dtensor(tensor)
+        if mask is not None and self._minds_zeros:
+            self._doubted, due = True, self._run.capture.flag(self._schedule)
+            found = torch.stack([~mask, mask & sharded]).to(self._run.device)
+            doubts = self._doubts_of[module]
+            torch.maximum(doubts, found if due is None else found & due, out=doubts)
+        super()._receive(
+            tensor, None if sharded else mask, module
+        )  # One shard's zeros say nothing.
 
     def _give_up(self) -> None:
         self._received = True

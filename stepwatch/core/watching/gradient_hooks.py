@@ -1,18 +1,21 @@
 """Hooks that see the gradient of a tensor, and leave the tensor and its aliases as they are."""
 
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.checkpoint import _CachingTorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 from stepwatch.core.ops import compiled_only_inline
+from stepwatch.core.trees import local, tensors_in
 
 
 @contextmanager
@@ -71,15 +74,15 @@ def is_graph_input(traced: Tensor) -> bool:
     return traced.grad_fn is None or traced.grad_fn.name() == "torch::autograd::Error"
 
 
-def unless_filled_in(traced: Tensor) -> Tensor | None:
-    """Return a mask that hides a gradient which may stand for none, or `None` if it cannot.
+def nonzero_if_in_doubt(traced: Tensor) -> Tensor | None:
+    """Return whether this rank's part of a gradient is nonzero, if zeros may stand for none.
 
     A compiled backward pass gets zeros for the outputs that the loss did not use. At least one
     output was used, so a gradient that all of them lead to is real.
     """
-    if get_proxy_mode() is None or hasattr(traced, "placements"):  # A shard's zeros say nothing.
+    if get_proxy_mode() is None:
         return None
-    nonzero = traced.any()
+    nonzero = local(traced).any()
     unreached = set(filter(_is_tangent, _last_node().graph.find_nodes(op="placeholder")))
     waiting, seen = [_last_node()], set[Node]()
     while waiting and unreached:
@@ -87,11 +90,11 @@ def unless_filled_in(traced: Tensor) -> Tensor | None:
         seen |= earlier
         unreached -= earlier
         waiting += earlier
-    return nonzero.expand(traced.shape[0]) if unreached else None
+    return nonzero if unreached else None
 
 
 def hook_bypass(view: Tensor, bypassed: Callable[[], None]) -> None:
-    """Call `bypassed` if the base of a traced view is an output of the graph.
+    """Call `bypassed` if a traced view's base is an output of the graph, or an input to it.
 
     The compiler then makes returned views again outside the graph, where our hook is not.
     """
@@ -108,8 +111,29 @@ def hook_bypass(view: Tensor, bypassed: Callable[[], None]) -> None:
         if any(map(_is_tangent, terms)):
             bypassed()
 
-    if view._base is not None and not (is_graph_input(view._base) or hasattr(view, "placements")):
+    if view._base is None or hasattr(view, "placements"):
+        return
+    if not is_graph_input(view._base):
         view._base.register_hook(check)
+    elif _argument_is_returned():
+        bypassed()
+
+
+def _argument_is_returned() -> bool:
+    """Whether the forward graph returns the view that the running call got, or a view of that."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next((f for f in frames if f.f_code is Interpreter.run_node.__code__), None)
+    views = [] if caller is None else caller.f_locals["n"].all_input_nodes[:1]
+    bases = {id(tensor._base) for view in views for tensor in _examples(view)}
+    for view in views:
+        if any(user.op == "output" for user in view.users):
+            return True
+        views += [user for user in view.users if any(id(t._base) in bases for t in _examples(user))]
+    return False
+
+
+def _examples(node: Node) -> Iterator[Tensor]:
+    return tensors_in(node.meta.get("example_value"))
 
 
 def _last_node() -> Node:

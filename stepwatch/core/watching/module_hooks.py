@@ -15,7 +15,7 @@ from stepwatch.core.watching.gradient_hooks import (
     hook_bypass,
     hook_gradient,
     is_graph_input,
-    unless_filled_in,
+    nonzero_if_in_doubt,
 )
 from stepwatch.core.watching.site import Site, _Inert, sites_by_token
 
@@ -101,7 +101,7 @@ def _trace_gradient(tensor: Tensor, token: Tensor) -> None:
     """Hook the tensor that autograd is traced on, so the tap lands in the backward graph."""
 
     def tap(gradient: Tensor) -> None:
-        _tap(token, "gradient", gradient, unless_filled_in(gradient))
+        _tap(token, "gradient", gradient, nonzero_if_in_doubt(gradient))
 
     if not is_fake(tensor):  # A backend that runs the graph as it is.
         if site := sites_by_token.get(int(token)):
@@ -113,9 +113,9 @@ def _trace_gradient(tensor: Tensor, token: Tensor) -> None:
         hook_bypass(tensor, lambda: _tap(token, "lose_gradient", None))
 
 
-def _tap(token: Tensor, event: str, tensor: Tensor | None, mask: Tensor | None = None) -> None:
+def _tap(token: Tensor, event: str, tensor: Tensor | None, nonzero: Tensor | None = None) -> None:
     tensor = None if tensor is None else tensor.detach()
-    _tap_op(tensor, "", [0], token, event, mask, torch.is_grad_enabled())
+    _tap_op(tensor, "", [0], token, event, nonzero, torch.is_grad_enabled())
 
 
 @ordered_op("tap")
@@ -125,7 +125,7 @@ def _tap_op(
     shape: list[int],
     token: Tensor,
     event: str,
-    mask: Tensor | None,
+    nonzero: Tensor | None,
     grad_enabled: bool,
 ) -> None:
     if (site := sites_by_token.get(int(token))) is None:
@@ -137,7 +137,7 @@ def _tap_op(
         notes: Any = torch._C._current_autograd_node().metadata
         # An operator runs below autograd, which the site has to ask about this backward pass.
         with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False):
-            site.gradient(tensor, mask, notes.setdefault("stepwatch_passes", {}))
+            site.gradient(tensor, nonzero, notes.setdefault("stepwatch_passes", {}))
     else:
         with torch.set_grad_enabled(grad_enabled):
             getattr(site, event)(tensor)

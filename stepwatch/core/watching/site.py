@@ -123,8 +123,11 @@ class Site:
             "Compile the model and its loss as one function, or leave the module out with match=.",
         )
 
-    def gradient(self, gradient: Tensor, mask: Tensor | None, passes: dict[int, int]) -> None:
-        """Take an output's gradient. `passes` has each step's first backward pass through it."""
+    def gradient(self, gradient: Tensor, nonzero: Tensor | None, passes: dict[int, int]) -> None:
+        """Take an output's gradient. `passes` has each step's first backward pass through it.
+
+        `nonzero` comes from compiled code in which zeros may stand for no gradient.
+        """
         run = self._run
         if run.closed:
             return
@@ -134,7 +137,7 @@ class Site:
             return
         task = torch._C._current_graph_task_id()
         if for_graph or passes.setdefault(run.step, task) == task:
-            self._deliver(self.listeners["output_grad"], gradient, mask)
+            self._deliver(self.listeners["output_grad"], gradient, nonzero)
         else:
             self._give_up(
                 "has an output that several backward passes go through, each with a part of its "

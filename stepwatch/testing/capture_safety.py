@@ -138,9 +138,9 @@ def _train(
 
     adapter = LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[sink])
     with same_start(), adapter as loop:
-        run_step = GraphedStep(loop._running(), step, _WARMUP, RecordedGraph()) if graphed else step
+        replayed = GraphedStep(loop._running(), step, _WARMUP, RecordedGraph(), regardless=True)
         for batch in loop.epoch(batches):
-            run_step(batch)
+            (replayed if graphed else step)(batch)
     outcome: Outcome = {
         f"{key!r} in step {row['step']}": value
         for row in sink.rows

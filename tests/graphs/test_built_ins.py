@@ -1,5 +1,7 @@
 """Every exported callback can be captured, on one rank and on two."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -85,23 +87,32 @@ def test_replays_are_timed(device):
     assert training.rows[6].keys() == training.rows[2].keys()
 
 
-def _rows_with_and_without_a_graph(rank):
+def _rows_with_and_without_a_graph(rank, window):
     found = []
     for graphed in (False, True):
         model = nn.parallel.DistributedDataParallel(Net())
         training = Training(torch.device("cpu"), model=model, report_every=3)
         with training.loop as loop:
-            step = training.step
+            step = training.step if window == 1 else training.backward
             if graphed:
                 step = GraphedStep(loop._running(), step, 3, RecordedGraph())
-            for batch in loop.epoch(masked_batches(8 + rank, seed=rank)[rank:]):
-                step(batch)
+            batches = masked_batches(8 + rank, seed=rank)[rank:]
+            for count, batch in enumerate(loop.epoch(batches), 1):
+                with model.no_sync() if count % window else nullcontext():
+                    step(batch)
+                if count % window == 0 and window > 1:
+                    training.update()
         found.append((training.rows, training.python_calls))
         dist.barrier()
     return found
 
 
-def test_two_ranks_under_ddp():
-    for (eager, _), (replayed, calls) in on_ranks(2, _rows_with_and_without_a_graph):
-        assert calls == 4
+def _whole_steps_and_no_sync(rank):
+    for window, expected_calls in ((1, 4), (2, 6)):  # Calls under no_sync() run eagerly.
+        (eager, _), (replayed, calls) = _rows_with_and_without_a_graph(rank, window)
+        assert calls == expected_calls
         assert_same_rows(replayed, eager)
+
+
+def test_two_ranks_under_ddp():
+    on_ranks(2, _whole_steps_and_no_sync)

@@ -1,5 +1,9 @@
 """Python that a replay skips is an error where it matters, and only there."""
 
+import warnings
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torchmetrics as tm
@@ -8,7 +12,7 @@ from torch import nn
 import stepwatch as sw
 from tests.graphs.test_refusals import train
 from tests.graphs.test_replays import compare, whole_steps
-from tests.graphs.training import Training, masked_batches, total_and_weight
+from tests.graphs.training import Net, Training, masked_batches, total_and_weight
 
 
 def with_evaluations(training, wrap):
@@ -171,3 +175,91 @@ def test_a_submodule_in_another_mode_runs_eagerly(device):
 
     with pytest.warns(UserWarning, match="modes"):
         compare(make, drive, calls=6)
+
+
+class Scaled(Net):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__(1)
+        self.config, self.drop, self.beta = SimpleNamespace(shift=0.0), nn.Dropout(0.0), 1.0
+        self.register_buffer("offset", torch.zeros(()))
+
+    def forward(self, x):
+        self.hidden = self.drop(x) * self.gain + self.config.shift + self.offset
+        return super().forward(self.hidden)
+
+
+TEMPERATURE = 1.0
+
+
+def scaled_loss(model, batch):
+    total, weight = total_and_weight(model, batch)
+    return total * model.beta / TEMPERATURE, weight
+
+
+CHANGES = {
+    "gain": lambda model, _: setattr(model, "gain", 2.0),
+    "beta": lambda model, _: setattr(model, "beta", 2.0),
+    "config.shift": lambda model, _: setattr(model.config, "shift", 1.0),
+    "drop.p": lambda model, _: setattr(model.drop, "p", 1.0),
+    "offset": lambda model, _: setattr(model, "offset", model.offset + 1),
+    "TEMPERATURE": lambda *_: globals().update(TEMPERATURE=2.0),
+    r"options\['scale'\]": lambda _, options: options.update(scale=2.0),
+    "extra": None,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_call_runs_eagerly_once_a_value_that_the_step_reads_has_changed(
+    device, name, monkeypatch
+):
+    def drive(training, wrap):
+        monkeypatch.setitem(globals(), "TEMPERATURE", 1.0)
+        options, extra = {"scale": 1.0}, torch.ones((), device=device)
+
+        def step(batch):
+            training.calls.append(None)
+            total, weight = scaled_loss(training.model, batch)
+            sw.weighted_loss(total * options["scale"] * extra, weight).backward()
+            training.update()
+
+        graphed = wrap(partial(step))
+        for index, batch in enumerate(training.loop.epoch(masked_batches(7, device))):
+            if index == 5 and name == "extra":
+                extra = 2 * extra
+            elif index == 5:
+                CHANGES[name](training.model, options)
+            graphed(batch)
+
+    with pytest.warns(UserWarning, match=rf"reads \S*{name}, which has changed") as caught:
+        compare(lambda: Training(device, [sw.MicrobatchLoss()], model=Scaled()), drive, calls=6)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_values_that_the_step_does_not_read_or_sets_first_may_change(device):
+    def drive(training, wrap):
+        step = wrap(training.step)
+        for index, batch in enumerate(training.loop.epoch(masked_batches(7, device))):
+            training.loss = step(batch)
+            training.model.epoch = training.model.config.epoch = training.zero_grad = index
+            training.model.gain = float("1")
+            with torch.no_grad():
+                training.model(batch["x"])
+
+    with warnings.catch_warnings(action="error"):
+        compare(lambda: Training(device, [sw.MicrobatchLoss()], model=Scaled()), drive)
+
+
+@pytest.mark.parametrize("start", [int, partial(torch.zeros, ())], ids=["number", "tensor"])
+def test_a_value_that_the_step_carries_on_in_python(device, start):
+    training, count = Training(device, [sw.MicrobatchLoss()]), start()
+
+    def step(batch):
+        nonlocal count
+        count = count + 1
+        training.step(batch)
+
+    with pytest.warns(UserWarning, match="changes count in Python") as caught:
+        train(training, step)
+    assert [warning.filename for warning in caught] == [train.__code__.co_filename]

@@ -149,7 +149,7 @@ def test_any_way_to_zero_the_gradients(device, first, set_to_none):
         def step(batch):
             if first:
                 training.optimizer.zero_grad(set_to_none)
-            training.python_calls += 1
+            training.calls.append(None)
             loss = plain_mean(training.model, batch)
             sw.record(loss=loss)
             loss.backward()

@@ -67,14 +67,18 @@ class Training:
         self.optimizer = (optimizer or sgd)(self.model.parameters())
         self.callbacks = watchers() if callbacks is None else callbacks
         sink = sw.MemorySink()
-        self.rows, self.python_calls = sink.rows, 0
+        self.rows, self.calls = sink.rows, []
         options = {"report_every": 1000, "sinks": [sink], "scaler": scaler, **options}
         self.loop = LoopAdapter(
             self.callbacks, model=self.model, optimizer=self.optimizer, **options
         )
 
+    @property
+    def python_calls(self):
+        return len(self.calls)
+
     def backward(self, batch):
-        self.python_calls += 1
+        self.calls.append(None)
         loss = sw.weighted_loss(*total_and_weight(self.model, batch))
         sw.record(outputs={"double": 2 * loss})
         (self.scaler.scale(loss) if self.scaler else loss).backward()

@@ -99,8 +99,10 @@ def is_torchs(holder: object, name: str) -> bool:
     return name in _MODULE_FIELDS and isinstance(holder, nn.Module)
 
 
-def is_library(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in _LIBRARIES
+def is_library(code: Any) -> bool:
+    """Say it of a class, a function or a Python module."""
+    module = code.__name__ if isinstance(code, ModuleType) else code.__module__
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 def fields_of(value: object) -> dict[str, Any]:

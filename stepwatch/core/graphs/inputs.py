@@ -4,10 +4,17 @@ import copy
 import dataclasses
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
+
+
+class _Opaque(NamedTuple):
+    """Compared by its address first, so that no object's own == is ever called."""
+
+    address: int
+    value: Any
 
 
 def map_tensors(
@@ -23,8 +30,9 @@ def map_tensors(
         elif isinstance(leaf, Mapping) and isinstance(getattr(leaf, "data", None), dict):
             fields = {"data": vars(leaf)["data"]}  # A UserDict, as from a tokenizer.
         else:
-            # A tuple is compared by identity first, so no object's own == is ever called.
-            note(leaf if isinstance(leaf, numbers.Number | str | bytes) else (id(leaf), leaf))
+            note(
+                leaf if isinstance(leaf, numbers.Number | str | bytes) else _Opaque(id(leaf), leaf)
+            )
             return leaf
         leaf = copy.copy(leaf)
         for name, value in map_tensors(function, fields, note).items():
@@ -54,6 +62,10 @@ class Inputs:
         self.tensors: list[Tensor] = []
         self.signature: list[Any] = []
         map_tensors(self._add, tree, self.signature.append)
+
+    def opaque_objects(self) -> list[Any]:
+        """Return those that the signature knows by their identity alone."""
+        return [each.value for each in self.signature if isinstance(each, _Opaque)]
 
     def with_tensors(self, tensors: list[Tensor]) -> Any:
         return map_tensors(lambda tensor: tensors[self._positions[id(tensor)]], self._tree)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from stepwatch.core.graphs.constants import Constants
 from stepwatch.core.graphs.graph import Graph
 from stepwatch.core.graphs.hazards import CaptureError
 from stepwatch.core.graphs.inputs import Inputs, cloned
@@ -24,6 +25,16 @@ _OTHER_INPUTS = (
     "A graphed step was called with other shapes, dtypes, Python values or modes than before. One "
     "kind of call is captured, and the others run eagerly. Pad or drop short batches, and pass "
     "values that change as tensors."
+)
+_CHANGED = (
+    "A graphed step reads {}, which has changed since the capture. While it differs, calls run "
+    "eagerly. Keep it in one tensor and change that in place, pass it as a tensor argument, or "
+    "call loop.graphed() again after the change."
+)
+_CARRIED = (
+    "A graphed step changes {} in Python, which its replays do not: they go on with the value "
+    "that the capture read. If the training depends on it, keep it in one tensor and change that "
+    "in place. Otherwise change it outside the step."
 )
 _NO_TENSORS = (
     "A graphed step was given no tensor, so every replay would train on the batch of the capture. "
@@ -44,11 +55,22 @@ class _Candidate:
 
 
 class GraphedStep:
-    """One step function in one run. With no graph, it runs eagerly."""
+    """One step function in one run. With no graph, it runs eagerly.
+
+    With `regardless`, it replays even if Python values that the function reads have changed.
+    """
 
     def __init__(
-        self, run: "Run", function: Callable[..., Any], warmup: int, graph: Graph | None
+        self,
+        run: "Run",
+        function: Callable[..., Any],
+        warmup: int,
+        graph: Graph | None,
+        *,
+        regardless: bool = False,
     ) -> None:
+        self._regardless = regardless
+        self._constants: Constants | None = None
         self._run, self._function, self._warmup, self._graph = run, function, warmup, graph
         self._candidates: list[_Candidate] = []
         self._captured: _Candidate | None = None
@@ -79,10 +101,17 @@ class GraphedStep:
         if self._captured is None:
             if not Inputs((args, kwargs)).tensors:
                 raise CaptureError(_NO_TENSORS)
+            if not self._regardless:
+                arguments = inputs.opaque_objects()
+                self._constants = Constants(self._function, arguments, run.setup.model)
             self._capture(chosen, inputs, graph)
             chosen.captured_signature = signature
+            if self._constants and (path := self._constants.settle()):
+                warnings.warn(_CARRIED.format(path), stacklevel=3)
         elif signature != chosen.captured_signature:
             return self._eagerly(_OTHER_INPUTS, (args, kwargs))
+        elif self._constants and (path := self._constants.changed()):
+            return self._eagerly(_CHANGED.format(path), (args, kwargs))
         with chosen.region.replay():
             for static, tensor in zip(chosen.static, inputs.tensors, strict=True):
                 static.copy_(tensor, non_blocking=True)

@@ -32,7 +32,7 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
         for branch in tree:
             yield from tensors_in(branch)
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        yield from tensors_in([getattr(tree, field.name) for field in dataclasses.fields(tree)])
+        yield from tensors_in([getattr(tree, f.name, None) for f in dataclasses.fields(tree)])
 
 
 def whole(tensor: Tensor) -> Tensor:

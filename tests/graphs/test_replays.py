@@ -284,6 +284,16 @@ def test_batches_of_other_kinds(device, kind):
     compare(lambda: Training(device, [sw.MicrobatchLoss(), Error()]), drive)
 
 
+def test_an_argument_that_the_step_changes_in_place(device):
+    training = Training(device, [sw.MicrobatchLoss()])
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    with training.loop as loop:
+        step = loop.graphed(lambda batch, total: total.add_(training.step(batch).detach()))
+        for batch in loop.epoch(masked_batches(6, device)):
+            step(batch, total)
+    assert total.item() == pytest.approx(sum(training.column("train/loss")))
+
+
 def test_buffers_and_random_numbers_advance_once_a_step(device):
     def make():
         noise = nn.Dropout(0.3 if device.type == "cpu" else 0.0)

@@ -51,6 +51,7 @@ class _Candidate:
     warmups: int = 0
     captured_signature: list[Any] | None = None
     static: list[Tensor] = field(default_factory=list)
+    written: list[int] = field(default_factory=list)  # The inputs that the step changes in place.
     result: Any = None
 
 
@@ -116,6 +117,9 @@ class GraphedStep:
             for static, tensor in zip(chosen.static, inputs.tensors, strict=True):
                 static.copy_(tensor, non_blocking=True)
             graph.replay()
+            for index in chosen.written:
+                if (tensor := inputs.tensors[index]).device == chosen.static[index].device:
+                    tensor.copy_(chosen.static[index])
         return cloned(chosen.result)
 
     def _candidate(self, signature: list[Any]) -> _Candidate | None:
@@ -140,8 +144,10 @@ class GraphedStep:
         ]
         args, kwargs, batch = inputs.with_tensors(chosen.static)
         chosen.region._gradients.allocate()
+        versions = [tensor._version for tensor in chosen.static]
         with chosen.region.capture(batch), graph.capture():
             chosen.result = cloned(self._function(*args, **kwargs))
+        chosen.written = [i for i, t in enumerate(chosen.static) if t._version != versions[i]]
         self._captured, self._candidates = chosen, []
 
     def _eagerly(self, why: str, arguments: Any) -> Any:

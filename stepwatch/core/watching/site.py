@@ -182,7 +182,7 @@ class Site:
 
 
 class _Inert:
-    """What a hook becomes in a copy of the model."""
+    """What a hook becomes in a copy of the model. Saved models name it, so it must stay here."""
 
     def __call__(self, *args: Any) -> None:
         return None

@@ -1,15 +1,14 @@
 """Graph plans, and Megatron's settings for them.
 
-The `check_*` functions need a real Megatron. This file runs them as a script, once a version.
+The `check_*` functions need a real Megatron. They run in a process for each version.
 """
 
 import copy
 import dataclasses
 import enum
 import itertools
-import os
-import subprocess
 import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +16,7 @@ import pytest
 
 from stepwatch.core.graph_plan import GraphPlan
 from stepwatch.integrations.megatron import apply_graph_plan, graph_plan
+from tests.support.ranks import on_ranks
 
 OLDEST, OLD, NEW = "0.14.0", "0.16.1", "0.19.2"
 LOCAL = {"cuda_graph_impl": "local"}
@@ -228,15 +228,7 @@ def test_real_transformer_config(version):
     install = Path(sys.prefix, "megatron", version)
     if not (install / "megatron").is_dir():
         pytest.fail(f"megatron-core {version} is not in {install}. Run `make test` to install it.")
-    path = os.pathsep.join([str(install), str(Path(__file__).parents[1])])
-    result = subprocess.run(
-        # -P keeps tests/ off the path, where its folders would hide libraries of the same name.
-        [sys.executable, "-P", "-W", "ignore", __file__, version],
-        env=os.environ | {"PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
+    on_ranks(1, check_version, version, install)
 
 
 def build(settings):
@@ -282,12 +274,14 @@ def check_new_megatron_refuses_the_same():
             build(settings)
 
 
-if __name__ == "__main__":
+def check_version(rank, version, install):
     assert "megatron" not in sys.modules
+    sys.path.insert(0, str(install))
+    warnings.simplefilter("ignore")
     from megatron.core import __version__
 
-    assert __version__.startswith(sys.argv[1]), __version__
-    check_reading(sys.argv[1])
-    check_writing(sys.argv[1])
-    if sys.argv[1] == NEW:
+    assert __version__.startswith(version), __version__
+    check_reading(version)
+    check_writing(version)
+    if version == NEW:
         check_new_megatron_refuses_the_same()

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def run(host="loop", count=8, **fields):
-    fields = {"model": Net(), "callbacks": watchers(), "options": {"report_every": 3}} | fields
+    fields = {"model": Net(1), "callbacks": watchers(), "options": {"report_every": 3}} | fields
     return hosts.run(host, Job(masked_batches(count), **fields))
 
 
@@ -108,7 +108,7 @@ def test_activation_checkpointing_counts_once(compiled):
     else:
         for block in model.blocks:
             block.compile(backend="aot_eager", fullgraph=True)
-    assert_same_rows(run(model=model, loss=loss).rows, run().rows)
+    assert_same_rows(run(model=model, loss=loss).rows, run(model=Net()).rows)
 
 
 def test_outputs_that_the_next_call_overwrites():
@@ -135,11 +135,11 @@ def test_outputs_that_the_next_call_overwrites():
         return run(model=model, loss=loss, callbacks=callbacks, window=2, eval_loader=held).rows
 
     held = masked_batches(3)
-    assert_same_rows(rows(Overwriting()), rows(Net()))
+    assert_same_rows(rows(Overwriting(1)), rows(Net(1)))
 
 
 def test_runs_in_a_row_on_one_compiled_model():
-    counter, eager = counting(), Net()
+    counter, eager = counting(), Net(1)
     model = torch.compile(copy.deepcopy(eager), backend=counter, fullgraph=True)
     for make in (lambda: [sw.MicrobatchLoss()], watchers, watchers):
         job = run(model=model, callbacks=make())
@@ -367,11 +367,12 @@ def test_outputs_recorded_twice_are_refused():
 
 def test_a_whole_step_compiles_none_of_our_hooks():
     def trained(prepare):
-        training = Training(torch.device("cpu"))
+        training = Training(torch.device("cpu"), model=Net(1))
         step = prepare(training.step)
         with training.loop as loop:
             for batch in loop.epoch(masked_batches(4)):
                 step(batch)
+                training.calls.clear()  # Or each length of this list is compiled for.
         return training.rows
 
     compiled = partial(torch.compile, backend="aot_eager")

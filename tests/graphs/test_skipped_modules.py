@@ -61,7 +61,7 @@ def test_code_compiled_before_the_run(compile_, match):
 
 class NotAllCalled(Net):
     def __init__(self):
-        super().__init__()
+        super().__init__(1)
         self.unrouted, self.unused = nn.Linear(4, 4).double(), nn.ReLU()
 
     def forward(self, x):

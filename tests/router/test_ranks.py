@@ -99,27 +99,30 @@ def shared_batch(rank, kind, dim):
     return train(model, [[make_batch()]], sw.RouterStats(TOP_K), **options)
 
 
-@pytest.mark.parametrize("kind", ["dtensor", "declared"])
-@pytest.mark.parametrize("dim", [None, 0])
-def test_ranks_that_share_a_batch_as_copies_or_whole_sequences(kind, dim):
+def copies_and_whole_sequences(rank):
+    return [shared_batch(rank, kind, dim) for kind in ("dtensor", "declared") for dim in (None, 0)]
+
+
+def test_ranks_that_share_a_batch_as_copies_or_whole_sequences():
     expected = expected_row(Router().double(), make_batch())
-    for (row,) in on_ranks(2, shared_batch, kind, dim):
-        assert_close(row, expected)
+    for runs in on_ranks(2, copies_and_whole_sequences):
+        for (row,) in runs:
+            assert_close(row, expected)
 
 
-@pytest.mark.parametrize(
-    ("kind", "dim", "message"),
-    [
+def split_sequences(rank):
+    for kind, dim, message in [
         ("dtensor", 1, "tokens are split over ranks"),
         ("declared", 1, "tokens are split over ranks"),
         ("declared", 2, "experts are split over ranks"),
         ("undeclared", 1, "may be a copy or a shard"),
-    ],
-)
-def test_split_sequences_are_an_error_on_every_rank(kind, dim, message):
-    for error in outcomes(2, shared_batch, kind, dim):
-        assert isinstance(error, ValueError)
-        assert message in str(error)
+    ]:
+        with pytest.raises(ValueError, match=message):
+            shared_batch(rank, kind, dim)
+
+
+def test_split_sequences_are_an_error_on_every_rank():
+    on_ranks(2, split_sequences)
 
 
 def logits_on_rank_1(rank):

@@ -163,11 +163,11 @@ class Operations(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def operations_by_step(callbacks, prepare=lambda: None):
+def operations_by_step(callbacks):
     model, marks = Stack(), []
+    model.order, model.layers = (0,), model.layers[:1]
 
     def backward(batch):
-        prepare()
         marks.append(len(operations.seen))
         model(batch["x"]).square().sum().backward()
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from stepwatch.core.builtin import BuiltIn, Cells
 from stepwatch.core.callback import Row
-from stepwatch.core.loss.book import DIVISOR, TOTAL, WEIGHT, Scaling
+from stepwatch.core.loss.book import Scaling
+from stepwatch.core.loss.entry import DIVISOR, FIELDS, TOTAL, WEIGHT
 from stepwatch.core.progress import Pass
 from stepwatch.core.row_guard import may_drop_steps, step_is_dropped
 from stepwatch.metrics import RatioOfSums
@@ -74,13 +75,12 @@ class MicrobatchLoss(BuiltIn):
             self._pass_loss.total.copy_(before[0])
             self._pass_loss.weight.copy_(before[1])
         loss, topology = self._run.loss, self._run.topology
-        cells: Cells = {"step": Cell(sums(3), loss.window[: WEIGHT + 1].clone())}
+        cells: Cells = {"step": Cell(sums(FIELDS), loss.window.clone())}
         if self._run.ranks.size > 1:
             # Ranks that share a batch must agree on its weight, or they do not share one.
             shares = [float(topology.leads), 1 / topology.copies]
             cells["weights"] = Cell(sums(2), torch.stack([loss.window[WEIGHT] * s for s in shares]))
-        had_loss = torch.tensor([loss.weighted or loss.plain], dtype=torch.float64, device="cpu")
-        return cells | {"had_loss": Cell(sums(1), had_loss)}
+        return cells
 
     def _post_pass(self, current: Pass) -> Cells:
         if current.phase == "predict":
@@ -96,9 +96,9 @@ class MicrobatchLoss(BuiltIn):
         values = {key: cell.values.tolist() for key, cell in cells.items()}
         if "step" not in values:
             return {str(key): total / weight for key, (total, weight) in values.items() if weight}
-        if not values["had_loss"][0]:
+        total, divisor, weight, entries = values["step"]
+        if not entries:
             return {}
-        total, divisor, weight = values["step"]
         weight, mean_of_copies = values.get("weights", (weight, weight))
         if abs(weight - mean_of_copies) > 1e-9 * weight:
             raise RuntimeError(

@@ -10,7 +10,7 @@ from stepwatch.core import devices
 from stepwatch.core.arguments import positive
 from stepwatch.core.builtin import BuiltIn, Cells
 from stepwatch.core.callback import Row
-from stepwatch.core.loss.book import WEIGHT
+from stepwatch.core.loss.entry import WEIGHT
 from stepwatch.core.progress import Pass
 from stepwatch.core.schedule import At, Every
 from stepwatch.core.timing.timeline import Activity, Mark, Timeline

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stepwatch.core.run import Run
 
 _SENTINELS = 4
+_queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 class Gradients:
@@ -57,7 +58,7 @@ class Gradients:
     def attach(self) -> None:
         cleanup = self._run.cleanup
         cleanup.enter_context(self._optimizer_hooks)
-        cleanup.enter_context(register_optimizer_step_post_hook(self._after_any_step))
+        cleanup.enter_context(register_optimizer_step_post_hook(self._post_step_hook))
         cleanup.callback(self._hook, [])
         self.scaler.attach(cleanup, self._around_unscale, self._before_step, self._after_step)
         self._hook_optimizers()
@@ -74,7 +75,6 @@ class Gradients:
         for optimizer in self._optimizers:
             refuse_unsupported(optimizer)
             hooks.enter_context(optimizer.register_step_pre_hook(self._pre_step_hook))
-            hooks.enter_context(optimizer.register_step_post_hook(self._post_step_hook))
         self._held_count = -1
         self._list_parameters()
         self._hook(self.parameters if self._optimizers else [])
@@ -211,9 +211,12 @@ class Gradients:
         if task != self._task and task != -1:
             self._task = task
             self._run.on_backward()
-            # Queued twice, to come after what DDP and FSDP queue later in this pass.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(compiled_only_inline(lambda: queue(self._remember)))
+            _queue_after_backward(self._remember_last)
+
+    @compiled_only_inline
+    def _remember_last(self) -> None:
+        """Queue once more, to come after what DDP and FSDP have queued in this pass."""
+        _queue_after_backward(self._remember)
 
     @compiled_only_inline
     def _remember(self) -> None:
@@ -250,15 +253,15 @@ class Gradients:
 
     @torch._disable_dynamo
     def _post_step_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._inside_step = False
-        self._after_step(optimizer)
+        """Hear of the step of any optimizer in the process."""
+        if optimizer in self._optimizers:
+            self._inside_step = False
+            self._after_step(optimizer)
+        elif not (self.stepped or self._inside_step):  # Or else it wraps ours, or ours wraps it.
+            self._refuse_stand_in(optimizer)
 
-    @torch._disable_dynamo
-    def _after_any_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        """Notice an optimizer that stands in for ours, unless it wraps one or is wrapped by one."""
+    def _refuse_stand_in(self, optimizer: Optimizer) -> None:
         run = self._run
-        if self.stepped or self._inside_step or optimizer in self._optimizers:
-            return
         shares = any(id(parameter) in self.held for parameter in _parameters_of(optimizer))
         if shares and run.window_microbatches and run is active.current():
             raise RuntimeError(misuse.UNKNOWN_OPTIMIZER.format(step=run.step + 1))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from stepwatch.core.loss.book import Call
+    from stepwatch.core.loss.call import Call
     from stepwatch.core.reports.logbook import Logbook
 
 Phase = Literal["train", "eval", "predict"]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
-from stepwatch.core.loss.book import DIVISOR, TOTAL, WEIGHT
+from stepwatch.core.loss.entry import DIVISOR, TOTAL, WEIGHT
 from stepwatch.core.progress import Phase
 
 if TYPE_CHECKING:

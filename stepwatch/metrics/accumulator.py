@@ -14,11 +14,15 @@ def wide_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
+def on_wide_device(tensor: Tensor) -> Tensor:
+    """Return the tensor detached, on a device that has float64."""
+    return tensor.detach().cpu() if tensor.is_mps else tensor.detach()
+
+
 def widen(tensor: Tensor) -> Tensor:
     """Return a detached float64 copy."""
-    if tensor.is_mps:
-        tensor = tensor.cpu()
-    return tensor.detach().to(torch.float64, copy=True)
+    tensor = on_wide_device(tensor)
+    return tensor.clone() if tensor.dtype == torch.float64 else tensor.double()
 
 
 class Accumulator(Metric):

@@ -260,9 +260,11 @@ def _identity_runs(bundle: Bundle) -> list[tuple[slice, float]]:
     return runs
 
 
+@functools.cache
 def sums(width: int) -> Bundle:
     return Bundle((Sum,) * width)
 
 
+@functools.cache
 def maxima(width: int) -> Bundle:
     return Bundle((Max,) * width)

@@ -15,18 +15,15 @@ from torch import Tensor
 
 from stepwatch.core.loss import misuse
 from stepwatch.core.loss.call import Call, loss_dtype
+from stepwatch.core.loss.entry import DIVISOR, FIELDS
 from stepwatch.core.loss.weighted import calls_behind
 from stepwatch.core.progress import Microbatch
 from stepwatch.core.rescale import multiply_gradients
 from stepwatch.core.trees import whole
-from stepwatch.metrics.accumulator import widen
+from stepwatch.metrics.accumulator import on_wide_device, widen
 
 if TYPE_CHECKING:
     from stepwatch.core.run import Run
-
-# The fields of an entry. The mean loss is TOTAL / DIVISOR. INCOMING is the gradient that reached
-# the loss, over the one that should have.
-TOTAL, DIVISOR, WEIGHT, INCOMING = range(4)
 
 Scaling = Literal["weight", "microbatch"]
 
@@ -45,7 +42,8 @@ class LossBook:
     def __init__(self, run: "Run") -> None:
         self._run = run
         self.scaling: Scaling | None = None
-        self.window = torch.zeros(4, dtype=torch.float64, device=run.device)
+        self.window = torch.zeros(FIELDS, dtype=torch.float64, device=run.device)
+        self._divisor = self.window[DIVISOR]
         self.weighted = self.plain = False
         self.correction: Tensor | None = None
         self.audit = misuse.Audit(run.device)
@@ -112,7 +110,7 @@ class LossBook:
         self._last_task = task
         self._count_backward(call, gradient)
         if self.scaling == "weight":
-            return gradient * call.like_loss(~call.empty / self._reference)
+            return call.weighted_derivative(gradient, self._reference)
         gradient = call.derivative(gradient)
         return gradient / call.like_loss(self._reference) if self.scaling else gradient
 
@@ -140,7 +138,7 @@ class LossBook:
             elif loss is not None and len(calls) == 1:
                 calls = [calls[0].for_returned(loss)]
             for call in calls:
-                self._enter(microbatch, call, call.total, call.weight, self._one)
+                self._enter(microbatch, call)
         elif microbatch.entry is None and loss is not None:
             total = widen(loss).to(self._run.device)
             microbatch.entry = torch.stack([total, self._one, self._one, self._one])
@@ -166,22 +164,24 @@ class LossBook:
             return
         if not self.weighted and run.ranks.size == 1:
             return
-        # A rank with no loss of its own, such as an early pipeline stage, takes part too.
-        total = self.window[DIVISOR] * self.weighted
+        total = self._divisor
         if run.ranks.size > 1:
+            # A rank with no loss of its own, such as an early pipeline stage, takes part too.
+            total = total * self.weighted
             dist.all_reduce(total)
         if self.plain and not self.weighted:
             return
-        topology, usable = run.topology, total > 0
-        factor = self._reference * (topology.gradient_divisor * topology.copies) / total
-        self.correction = torch.where(usable, factor, self._one, out=self._correction)
+        topology = run.topology
+        ratio = self._reference / total  # Not finite after an empty window.
+        factor = _times(ratio, topology.gradient_divisor * topology.copies)
+        self.correction = torch.nan_to_num(factor, 1.0, 1.0, out=self._correction)
         # Gradients that were there and are gone have been dropped on purpose.
         any_now = multiply_gradients(run.gradients.parameters, self.correction)
         if not (any_now or run.gradients.accumulated) and self.weighted and run.ranks.size == 1:
             raise RuntimeError(misuse.NO_GRADIENTS)
         # It falls slowly, so that one short window does not make the next one overflow.
-        typical = torch.maximum(_power_of_two(total / topology.stage_size), self._reference / 2)
-        self._reference.copy_(torch.where(usable & total.isfinite(), typical, self._reference))
+        halvings = _times(ratio, topology.stage_size).log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
+        self._reference.div_(halvings.clamp_max_(self._one).exp2_())
 
     def start_window(self) -> None:
         self.window.zero_()
@@ -227,26 +227,20 @@ class LossBook:
         if call.counted or microbatch is None:
             return
         call.counted = True
-        incoming = self._one
         if self.scaling is not None:
-            incoming = widen(gradient)
+            call.incoming.copy_(on_wide_device(gradient))
             if (scale := run.gradients.scaler.scale) is not None:
-                incoming = incoming / scale
-        total, divisor = call.total, call.weight
+                call.incoming.div_(scale)
         if self.scaling == "microbatch":
-            total, divisor = (total / call.weight).masked_fill_(call.empty, 0.0), self._one
-        self.window.add_(self._enter(microbatch, call, total, divisor, incoming))
+            call.total.copy_(call.mean())
+            call.divisor.fill_(1.0)
+        self.window.add_(self._enter(microbatch, call))
         if not self._seeded and self.scaling is not None:
-            self._seed(divisor)
+            self._seed(call.divisor)
 
-    def _enter(
-        self, microbatch: Microbatch, call: Call, total: Tensor, divisor: Tensor, incoming: Tensor
-    ) -> Tensor:
-        fields = [total, divisor, call.weight, incoming]
-        if total.device != self._one.device:  # A model may span devices.
-            fields = [field.to(self._one.device) for field in fields]
-        entry = torch.stack(fields)
-        self.audit.see(entry[WEIGHT:])
+    def _enter(self, microbatch: Microbatch, call: Call) -> Tensor:
+        entry = call.entry.to(self._run.device)  # A model may span devices.
+        self.audit.see(entry)
         microbatch.entry = entry if microbatch.entry is None else microbatch.entry + entry
         microbatch.dtype = call.dtype
         return entry
@@ -263,7 +257,7 @@ class LossBook:
             weight = weight.to(run.device) / run.ranks.size
             dist.all_reduce(weight)
         usable = (weight > 0) & (weight < math.inf)
-        self._reference.copy_(torch.where(usable, 4 * _power_of_two(weight), 256.0))
+        self._reference.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), 256.0))
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -298,5 +292,5 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _power_of_two(value: Tensor) -> Tensor:
-    return value.log2().round().exp2()
+def _times(value: Tensor, number: float) -> Tensor:
+    return value if number == 1 else value * number

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from stepwatch.metrics.accumulator import widen
+from stepwatch.core.loss.entry import FIELDS
+from stepwatch.metrics.accumulator import on_wide_device, widen
 
 
 def loss_dtype(total: Tensor) -> torch.dtype:
     """Half precision cannot hold a count of tokens, nor the gradient of a mean over them."""
-    return torch.promote_types(total.dtype, torch.float32)
+    return torch.float64 if total.dtype == torch.float64 else torch.float32
 
 
 def quotient(total: Tensor, weight: Tensor) -> Tensor:
@@ -21,30 +22,35 @@ def quotient(total: Tensor, weight: Tensor) -> Tensor:
 class Call:
     """Float64 copies of a total and its weight. With a weight of 0, the total is 0 too.
 
+    A torch call on a scalar costs microseconds, and on a GPU a launch, so these are few.
+
     Attributes:
+        entry: The call's entry, of which `total`, `divisor`, `weight` and `incoming` are views.
         result: What the call returned, detached. Compiled code does not tell.
         counted: Whether a backward pass has gone through it.
     """
 
-    __slots__ = ("counted", "device", "dtype", "empty", "result", "total", "weight")
-
     def __init__(self, total: Tensor, weight: Tensor) -> None:
         self.dtype, self.device = loss_dtype(total), total.device
-        self.total = widen(total)
-        self.weight = widen(weight)
-        if self.weight.device != self.total.device:
-            self.weight = self.weight.to(self.total.device, non_blocking=weight.is_cpu)
-        self.empty = self.weight == 0
-        self.total.masked_fill_(self.empty, 0.0)
+        total, weight = on_wide_device(total), on_wide_device(weight)
+        self.entry = torch.ones(FIELDS, dtype=torch.float64, device=total.device)
+        self.total, self.divisor, self.weight, self.incoming = fields = self.entry.unbind()
+        torch._foreach_copy_(fields[:3], (total, weight, weight), weight.is_cpu)
+        self._empty = self.weight.logical_not()
+        self._unless_empty(self.total)
         self.result: Tensor | None = None
         self.counted = False
 
     def mean(self) -> Tensor:
-        return self.like_loss((self.total / self.weight).masked_fill_(self.empty, 0.0))
+        return self._unless_empty(self.total / self.weight)
 
     def derivative(self, gradient: Tensor) -> Tensor:
         """Pass a gradient back through `total / weight`, and nothing more."""
-        return gradient * self.like_loss(self.weight.reciprocal().masked_fill_(self.empty, 0.0))
+        return gradient * self.like_loss(self._unless_empty(self.weight.reciprocal()))
+
+    def weighted_derivative(self, gradient: Tensor, reference: Tensor) -> Tensor:
+        """The same times `weight / reference`, with no rounding."""
+        return (gradient / self.like_loss(reference)).masked_fill_(self._empty.to(self.device), 0.0)
 
     def like_loss(self, value: Tensor) -> Tensor:
         return value.to(self.device, self.dtype)
@@ -60,3 +66,6 @@ class Call:
         whole = Call(widen(loss) * self.weight, self.weight)
         whole.dtype, whole.device = loss_dtype(loss), loss.device
         return whole
+
+    def _unless_empty(self, value: Tensor) -> Tensor:
+        return value.masked_fill_(self._empty, 0.0)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from stepwatch.core.loss.entry import FIELDS, INCOMING, WEIGHT
 from stepwatch.metrics.grouped import Cell
 from stepwatch.metrics.reductions import maxima, sums
 
@@ -75,14 +77,16 @@ class Audit:
     """Keeps, on the device, the evidence of misuse that only a report can read."""
 
     def __init__(self, device: torch.device) -> None:
-        self._clean = torch.tensor([1.0, 1.0, 1.0, 1.0, 0.0], dtype=torch.float64, device=device)
+        self._clean = torch.tensor([1] * 2 * FIELDS + [0], dtype=torch.float64, device=device)
+        # The lows are posted negated, so that all findings merge by their maximum.
+        self._signs = self._clean.new_tensor([-1] * FIELDS + [1] * (FIELDS + 1))
         self._findings = self._clean.clone()
-        self._lows, self._highs, self._carried = self._findings.split(2)
+        self._lows, self._highs, self._carried = self._findings.split(FIELDS)
         self._seen = False
 
-    def see(self, weight_and_incoming: Tensor) -> None:
-        torch.minimum(self._lows, weight_and_incoming, out=self._lows)
-        torch.maximum(self._highs, weight_and_incoming, out=self._highs)
+    def see(self, entry: Tensor) -> None:
+        torch.minimum(self._lows, entry, out=self._lows)
+        torch.maximum(self._highs, entry, out=self._highs)
         self._seen = True
 
     def see_carried_gradients(self, any_left: Tensor) -> None:
@@ -90,12 +94,15 @@ class Audit:
 
     def take(self, *, weighted: bool, plain: bool) -> Iterator[tuple[Hashable, Cell]]:
         if self._seen:
-            signed = torch.cat([-self._lows, self._findings[2:]])
-            yield "values", Cell(maxima(5), signed)
+            yield "values", Cell(maxima(2 * FIELDS + 1), self._findings * self._signs)
             self._findings.copy_(self._clean)
         if weighted or plain:
-            kinds = torch.tensor([weighted, plain], dtype=torch.float64, device="cpu")
-            yield "kinds", Cell(sums(2), kinds)
+            yield "kinds", _kinds(weighted, plain)
+
+
+@cache
+def _kinds(weighted: bool, plain: bool) -> Cell:
+    return Cell(sums(2), torch.tensor([weighted, plain], dtype=torch.float64, device="cpu"))
 
 
 def raise_findings(cells: Mapping[Hashable, Cell], step: int) -> dict[str, float]:
@@ -107,16 +114,15 @@ def raise_findings(cells: Mapping[Hashable, Cell], step: int) -> dict[str, float
         )
     if "values" not in cells:
         return {}
-    negated_weight, negated_incoming, most_weight, incoming, carried = cells[
-        "values"
-    ].values.tolist()
-    if not (negated_weight <= 0 and most_weight < math.inf):
-        weight = most_weight if negated_weight <= 0 else -negated_weight
+    *extremes, carried = cells["values"].values.tolist()
+    lows, highs = [-low for low in extremes[:FIELDS]], extremes[FIELDS:]
+    if not (lows[WEIGHT] >= 0 and highs[WEIGHT] < math.inf):
+        weight = highs[WEIGHT] if lows[WEIGHT] >= 0 else lows[WEIGHT]
         raise ValueError(
             f"weighted_loss: weight must be finite and 0 or more, but was {weight:g} at step "
             f"{step}. Pass a count, such as mask.sum()."
         )
-    for factor in (-negated_incoming, incoming):
+    for factor in (lows[INCOMING], highs[INCOMING]):
         # A NaN here comes from a loss that is already broken, which is another guard's business.
         if abs(factor - 1) > _TOLERANCE:
             raise RuntimeError(

@@ -81,7 +81,7 @@ class _Mark(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, total: Tensor, call: Call, book: Any) -> Tensor:
         ctx.call, ctx.book = call, book
-        return call.mean()
+        return call.like_loss(call.mean())
 
     @staticmethod
     @compiled_only_inline

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.core.builtin import Cells
-from stepwatch.core.loss.book import TOTAL
+from stepwatch.core.loss.entry import TOTAL
 from stepwatch.core.non_finite.locator import Locator
 from stepwatch.core.non_finite.own_gradients import OwnGradients
 from stepwatch.core.reports import ledger

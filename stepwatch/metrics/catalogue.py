@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.metrics import reductions
-from stepwatch.metrics.kernels import SUMS
+from stepwatch.metrics.kernels import PEAKS, SUMS
 from stepwatch.metrics.reductions import (
     CentralMoments,
     Count,
@@ -233,6 +233,14 @@ def _instance(choice: object) -> Statistic:
     if not isinstance(choice, Statistic):
         raise TypeError(f"stats takes names and instances of Statistic, not {choice!r}.")
     return choice
+
+
+def summary_columns(statistics: Iterable[Statistic]) -> list[str]:
+    """Return the columns of a kernel's summary that these fused statistics are made from."""
+    derived = {"min": ("negated_min",), "abs_max": PEAKS}
+    fields = (field for statistic in statistics for field in FUSED[type(statistic)])
+    needed = {column for field in fields for column in derived.get(field, (field,))}
+    return [column for column in SUMS + PEAKS if column in needed]
 
 
 def summary_fields(sums: Tensor, peaks: Tensor) -> dict[str, Tensor]:

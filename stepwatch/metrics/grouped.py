@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.metrics.accumulator import Accumulator, widen
-from stepwatch.metrics.catalogue import FUSED, summary_fields
+from stepwatch.metrics.catalogue import FUSED, summary_columns, summary_fields
 from stepwatch.metrics.kernels import PEAKS, SUMS, Summarizer
 from stepwatch.metrics.pieces import Piece, as_rows, blocks
 from stepwatch.metrics.recipe import Recipe
@@ -51,9 +51,6 @@ class _Summary(Statistic):
 class GroupedStatistics(Accumulator):
     """Several statistics for each of several groups of tensors, and for all groups together."""
 
-    summary_sums: Tensor
-    summary_peaks: Tensor
-
     def __init__(
         self, statistics: Sequence[Statistic], labels: Sequence[Label] = (None,), **kwargs: Any
     ) -> None:
@@ -63,12 +60,15 @@ class GroupedStatistics(Accumulator):
         self._fused = [statistic for statistic in statistics if type(statistic) in FUSED]
         self._recipes = [Recipe(one) for one in statistics if type(one) not in FUSED]
         self._masked_summary = Recipe(_Summary())
-        self._summarize = Summarizer()
+        columns = summary_columns(self._fused)
+        self._summarize = Summarizer(columns)
         self._group_indices: dict[tuple[int, ...], Tensor] = {}
         self._cells: dict[Hashable, tuple[str, Bundle]] = {}
         if self._fused:
-            self._cell("summary_sums", _SUMS, len(labels))
-            self._cell("summary_peaks", _PEAKS, len(labels))
+            # Named by what they hold, so that neither a checkpoint nor a MetricCollection gives
+            # them to a metric that needs other columns.
+            for key, bundle in (("summary_sums", _SUMS), ("summary_peaks", _PEAKS)):
+                self._cell(key, bundle, len(labels), name="_".join([key, *columns]))
         for recipe in self._recipes:
             self._cell(f"state_{recipe.key}", recipe.reduced, len(labels))
 
@@ -82,15 +82,23 @@ class GroupedStatistics(Accumulator):
 
     @property
     def needs_no_places(self) -> bool:
-        """Whether `add_dense` can stand in for `update`."""
+        """Whether `add_whole` can stand in for `update`."""
         return not self._recipes
 
-    def add_dense(
+    def add_whole(
         self, tensors: Sequence[Tensor], groups: tuple[int, ...], due: Tensor | None = None
     ) -> None:
-        """Add real, strided tensors with no mask to the statistics that the kernels compute."""
+        """Add real tensors with no mask to the statistics that the kernels compute."""
         if tensors:
-            self._merge_summaries(self._summarize(tensors, due), groups, due)
+            joined = groups.count(groups[0]) == len(groups)
+            self._merge_summaries(self._summarize(tensors, due, joined=joined), groups, due)
+
+    def take(self) -> list[tuple[Hashable, Cell]]:
+        """Return copies of the cells, and start again in the same storage."""
+        cells = [(key, cell._replace(values=cell.values.clone())) for key, cell in self.cells()]
+        identities: Any = [self._defaults[name] for name, _ in self._cells.values()]
+        torch._foreach_copy_(list(map(self._state, self._cells)), identities)
+        return cells
 
     def drop_slices(self) -> None:
         """Free the states of rows and columns, which would pile up as shapes vary."""
@@ -135,44 +143,37 @@ class GroupedStatistics(Accumulator):
             values[recipe.statistic.name] = _finish_recipe(recipe, cells)
         return {statistic.name: values[statistic.name] for statistic in self.statistics}
 
-    def _cell(self, key: Hashable, bundle: Bundle, rows: int) -> Tensor:
+    def _cell(self, key: Hashable, bundle: Bundle, rows: int, name: str = "") -> Tensor:
         if key not in self._cells:
-            name = str(key)
+            name = name or str(key)
             self._add_cell(name, bundle.identity(rows, self.device), bundle.fold)
             self._cells[key] = name, bundle
+        return self._state(key)
+
+    def _state(self, key: Hashable) -> Tensor:
         return vars(self)[self._cells[key][0]]
 
     def _add_summaries(self, pieces: Sequence[Piece], due: Tensor | None) -> None:
-        dense = [p for p in pieces if p.mask is None and p.values.layout is torch.strided]
-        self.add_dense([p.values for p in dense], tuple([p.group for p in dense]), due)
-        for piece in pieces if len(dense) < len(pieces) else ():
+        whole = [piece for piece in pieces if piece.mask is None]
+        self.add_whole([p.values for p in whole], tuple([p.group for p in whole]), due)
+        for piece in pieces if len(whole) < len(pieces) else ():
             if piece.mask is not None:
                 summary = self._reduce_elements(self._masked_summary, piece, 0)[:-1]
                 self._merge_summaries(summary[None], (piece.group,), due)
-            elif piece.values.layout is not torch.strided:
-                self._merge_summaries(self._summarize_sparse(piece.values), (piece.group,), due)
-
-    def _summarize_sparse(self, tensor: Tensor) -> Tensor:
-        stored = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-        summary = self._summarize([stored]).clone()
-        if implicit := tensor.numel() - stored.numel():
-            summary[:, SUMS.index("count")] += implicit
-            summary[:, SUMS.index("zeros")] += implicit
-            summary[:, len(SUMS) :].clamp_(min=0)
-        return summary
 
     def _merge_summaries(self, rows: Tensor, groups: tuple[int, ...], due: Tensor | None) -> None:
-        totals, peaks = rows.to(self.device).split([len(SUMS), len(PEAKS)], -1)
+        totals, peaks = rows.to(self.device).tensor_split([len(SUMS)], -1)
         if due is not None:
             totals, peaks = torch.where(due, totals, 0.0), torch.where(due, peaks, -torch.inf)
-        if len(self.labels) == 1 or len(groups) == 1:
-            self.summary_sums[groups[0]].add_(totals.sum(0))
-            highest = self.summary_peaks[groups[0]]
-            torch.maximum(highest, peaks.amax(0), out=highest)
+        all_totals, all_peaks = self._state("summary_sums"), self._state("summary_peaks")
+        if len(rows) == 1:
+            all_totals.narrow(0, groups[0], 1).add_(totals)
+            highest = all_peaks.narrow(0, groups[0], 1)
+            torch.maximum(highest, peaks, out=highest)
         else:
             index = self._index_of(groups)
-            self.summary_sums.index_add_(0, index, totals)
-            self.summary_peaks.scatter_reduce_(0, index[:, None].expand_as(peaks), peaks, "amax")
+            all_totals.index_add_(0, index, totals)
+            all_peaks.scatter_reduce_(0, index[:, None].expand_as(peaks), peaks, "amax")
 
     def _index_of(self, groups: tuple[int, ...]) -> Tensor:
         index = self._group_indices.get(groups)

@@ -17,7 +17,7 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
 def reference_row(tensor):
-    x = tensor.detach().cpu().double()
+    x = tensor.detach().cpu().to_dense().double()
     if not x.numel():
         return [0, 0, 0, 0, 0, 0, -math.inf, -math.inf]
     sums = [x.sum(), x.abs().sum(), (x * x).sum(), (x == 0).sum(), (~x.isfinite()).sum()]

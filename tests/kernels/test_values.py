@@ -6,15 +6,21 @@ import random
 import pytest
 import torch
 
-from stepwatch.metrics.kernels import PEAKS, SUMS
+from stepwatch.metrics.kernels import PEAKS, SUMS, Summarizer
 from tests.kernels.support import FLOATS, assert_summarizes
 
 OTHERS = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64]
 OTHERS += [torch.float8_e4m3fn, torch.float8_e5m2]
 
 
-def check_together_and_alone(summarize, tensors):
+def check_apart_and_joined(summarize, tensors):
     assert_summarizes(summarize(tensors), tensors)
+    whole = torch.cat([tensor.to_dense().double().flatten() for tensor in tensors])
+    assert_summarizes(summarize(tensors, joined=True), [whole])
+
+
+def check_together_and_alone(summarize, tensors):
+    check_apart_and_joined(summarize, tensors)
     for tensor in tensors:
         assert_summarizes(summarize([tensor]), [tensor])
 
@@ -53,14 +59,14 @@ def test_tensors_of_several_blocks(summarize, dtype):
     large = torch.randn(2**18 + 77).mul(9).to(dtype)
     large[-1] = 99
     tensors = [torch.ones(3), large, large[:5]]
-    assert_summarizes(summarize(tensors), tensors)
+    check_apart_and_joined(summarize, tensors)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_16_bit_value(summarize, dtype, kernel):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     tensors = list(values.split(2048 if kernel == "triton-cpu" else 32))
-    assert_summarizes(summarize(tensors), tensors)
+    check_apart_and_joined(summarize, tensors)
 
 
 def test_a_list_that_changes_between_calls(summarize):
@@ -72,13 +78,13 @@ def test_a_list_that_changes_between_calls(summarize):
             values = torch.randn(shape).mul(10 ** draw.uniform(-2, 2)).add(draw.choice([-9, 0, 9]))
             tensor = values.to(draw.choice(FLOATS * 2 + OTHERS))
             tensors.append(tensor.permute(draw.sample(range(len(shape)), len(shape))))
-        assert_summarizes(summarize(tensors), tensors)
+        check_apart_and_joined(summarize, tensors)
 
 
 def test_many_small_tensors(summarize, kernel):
     sizes = [4000] * 70 if kernel == "triton-cpu" else [1] * 1100 + list(range(1, 4096, 7))
     tensors = [torch.randn(size) for size in sizes]
-    assert_summarizes(summarize(tensors), tensors)
+    check_apart_and_joined(summarize, tensors)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -108,10 +114,27 @@ def test_values_that_are_not_in_memory(summarize):
     check_together_and_alone(summarize, [negated, zeros, torch.ones(2)])
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_tensors(summarize):
+    repeated = torch.sparse_coo_tensor([[0, 0, 2]], [1.0, 2.0, 5.0], (4,))
+    negative = torch.tensor([[-1.0, 0], [0, -math.inf]])
+    tensors = [repeated, negative.to_sparse_csr(), torch.zeros(3).to_sparse(), torch.ones(3)]
+    check_together_and_alone(summarize, [*tensors, torch.ones(2).to_sparse()])
+
+
+@pytest.mark.parametrize("column", SUMS + PEAKS)
+def test_one_wanted_column(summarize, column):
+    tensors = [torch.tensor([0, -2, 5.0]), torch.tensor([-math.inf, -3]), torch.randn(300).half()]
+    one, index = Summarizer([column]), (SUMS + PEAKS).index(column)
+    for joined in (False, True):
+        rows = one(tensors, joined=joined)[:, [0, index]]
+        assert torch.equal(rows, summarize(tensors, joined=joined)[:, [0, index]])
+
+
 def test_padding_is_no_value(summarize):
     for value in (math.nan, 2.0, -2.0):  # the NaNs stay behind in scratch memory
         tensors = [torch.full((size,), value) for size in (512, 300, 1)]
-        assert_summarizes(summarize(tensors), tensors)
+        check_apart_and_joined(summarize, tensors)
         assert_summarizes(summarize(tensors[::-1]), tensors[::-1])
 
 
@@ -124,7 +147,7 @@ def test_nonfinite_values(summarize, dtype):
             tensors.append(torch.randn(4500).to(dtype))
             tensors[-1][position] = value
     tensors.append(torch.randn(9).to(dtype))
-    assert_summarizes(summarize(tensors), tensors)
+    check_apart_and_joined(summarize, tensors)
 
 
 @pytest.mark.parametrize("position", [0, -1])

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import Metric, MetricCollection
 
-from stepwatch.metrics import GradientStatistics, RatioOfSums
+from stepwatch.metrics import GradientStatistics, RatioOfSums, TensorStatistics
 from tests.support.jobs import gradient_statistics
 from tests.support.ranks import on_ranks
 
@@ -252,3 +252,11 @@ def test_a_ratio_keeps_nan_and_is_nan_without_weight():
 def test_a_negative_weight_is_refused():
     with pytest.raises(ValueError, match="weight must not be negative"):
         RatioOfSums().update(1.0, -1)
+
+
+def test_a_collection_shares_no_state_that_lacks_a_statistic(monkeypatch):
+    monkeypatch.setenv("STEPWATCH_KERNEL", "portable")  # which skips what is not needed
+    collection = MetricCollection({name: TensorStatistics([name]) for name in ("l2", "mean")})
+    collection.update(torch.zeros(2))  # Equal states would now make a compute group.
+    collection.update(torch.tensor([3.0, 4.0]))
+    assert numbers(collection.compute()) == {"l2": 5, "mean": 1.75}

@@ -52,7 +52,7 @@ class Evidence:
         self._own = self._table[run.ranks.rank]
         self._counts = self._table.new_zeros(len(self.names))
         self._no_values = torch.empty(0, device=run.device)
-        self._summarize = Summarizer()
+        self._summarize = Summarizer(["nonfinite"])
         self._listed: list[Tensor] | None = None
         self._list_parameters()
         self.locator = Locator(run, self._own[PLACE]) if locate else None

@@ -119,7 +119,7 @@ class ParameterWatcher(Watcher):
         groups: Iterable[int] = self._parameter_groups
         if len(present) < len(gradients):
             groups = compress(groups, [gradient is not None for gradient in gradients])
-        return self._add_dense("values", present, groups)
+        return self._add_whole("values", present, groups)
 
     def _gradients(self) -> Held:
         run = self._run
@@ -178,17 +178,15 @@ class ParameterWatcher(Watcher):
             return
         if self._replica_groups:
             held = [entry for entry in held if entry[0].counts]
-        if not self._add_dense(role, [values for _, _, values in held], (g for _, g, _ in held)):
+        if not self._add_whole(role, [values for _, _, values in held], (g for _, g, _ in held)):
             self._add(role, [piece for s, g, values in held for piece in s.pieces(values, g)])
 
-    def _add_dense(self, role: str, tensors: list[Tensor], groups: Iterable[int]) -> bool:
+    def _add_whole(self, role: str, tensors: list[Tensor], groups: Iterable[int]) -> bool:
         """Spare the making of pieces, which for small tensors takes as long as the kernel."""
         accumulator = self._accumulators[role]
         if not (accumulator.needs_no_places and self._all_real):
             return False
-        if {tensor.layout for tensor in tensors} - {torch.strided}:
-            return False
-        accumulator.add_dense(tensors, tuple(groups), self._run.capture.flag(self._schedule))
+        accumulator.add_whole(tensors, tuple(groups), self._run.capture.flag(self._schedule))
         return True
 
     def _note_lacking(self) -> None:

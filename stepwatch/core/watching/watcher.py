@@ -38,11 +38,10 @@ class Watcher:
         """Hand over the step's states, and start again."""
         cells: Cells = {}
         for role, accumulator in self._accumulators.items():
-            for key, cell in accumulator.cells():
-                cells[role, key] = cell._replace(values=cell.values.clone())
+            for key, cell in accumulator.take():
+                cells[role, key] = cell
             if not self._run.capture.armed:
                 accumulator.drop_slices()
-            accumulator.reset()
         return cells
 
     def finish(self, cells: Cells) -> Values:

@@ -15,7 +15,7 @@ from stepwatch.metrics.kernels.memory import FORMATS, Spans, find_spans
 from stepwatch.metrics.kernels.plans import is_capturing, no_warm_up_error
 from stepwatch.metrics.kernels.portable import PortableKernel
 
-FusedKernel = Callable[[Spans, Tensor | None], Tensor]
+FusedKernel = Callable[[Spans, Tensor | None, bool], Tensor]
 
 _VARIABLE = "STEPWATCH_KERNEL"
 _INSTALL = {"numba": "pip install 'stepwatch[fast]'", "triton": "pip install triton"}
@@ -87,10 +87,10 @@ def _compare_with_portable(kernel: FusedKernel, device: torch.device) -> None:
     samples = [ramp.to(dtype) for dtype in FORMATS]
     for values in ([], [1e20, -1e-25], [1, math.nan], [-2, math.inf]):
         samples.append(torch.tensor(values, dtype=torch.float32, device=cpu))
-    expected = PortableKernel(cpu)(samples)
-    samples = [sample.to(device) for sample in samples]
-    for due in (None, torch.ones((), dtype=torch.bool, device=device)):
-        for count in (len(samples), 1):
-            actual = kernel(find_spans(samples[:count])[0], due).cpu()
-            if not torch.allclose(actual, expected[:count], rtol=1e-9, atol=0, equal_nan=True):
+    portable, moved = PortableKernel(cpu), [sample.to(device) for sample in samples]
+    for count, joined in ((len(samples), False), (1, False), (len(FORMATS), True)):
+        expected = portable(samples[:count], joined)
+        for due in (None, torch.ones((), dtype=torch.bool, device=device)):
+            actual = kernel(find_spans(moved[:count])[0], due, joined).cpu()
+            if not torch.allclose(actual, expected, rtol=1e-9, atol=0, equal_nan=True):
                 raise ArithmeticError("its results differ from the portable kernel's")

@@ -1,13 +1,16 @@
 """Where tensors' elements lie in memory, and walking them in that order."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 # The formats that fused kernels read, by the codes that they branch on.
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
+
+dtype_of = attrgetter("dtype")
 
 
 class Spans(NamedTuple):
@@ -20,32 +23,45 @@ class Spans(NamedTuple):
 
 def find_spans(tensors: Sequence[Tensor]) -> tuple[Spans, list[int]]:
     """Return the tensors' spans, and the positions of those that have none and are left empty."""
-    addresses = list(map(Tensor.data_ptr, tensors))
-    counts = list(map(Tensor.numel, tensors))
-    formats = [FORMATS.get(tensor.dtype, -1) for tensor in tensors]
-    spans = Spans(addresses, counts, formats)
-    # The usual case, settled with no Python for each tensor.
-    if (
-        -1 not in formats
-        and all(addresses)
-        and all(map(Tensor.is_contiguous, tensors))
-        and not any(map(Tensor.is_neg, tensors))
-    ):
+    if spans := _usual_spans(tensors):
         return spans, []
-    others = [
-        position
-        for position, (tensor, address, form) in enumerate(
-            zip(tensors, addresses, formats, strict=True)
+    found = list(map(_span, tensors))
+    addresses, counts, formats = zip(*(span or (0, 0, 0) for span in found), strict=True)
+    others = [position for position, span in enumerate(found) if span is None]
+    return Spans(list(addresses), list(counts), list(formats)), others
+
+
+def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
+    """Settle contiguous tensors with no Python for each, which costs as much as reading one."""
+    try:
+        addresses = list(map(Tensor.data_ptr, tensors))
+    except RuntimeError:  # One is sparse.
+        return None
+    formats = list(map(FORMATS.get, map(dtype_of, tensors)))
+    plain = all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
+    if plain and all(addresses) and None not in set(formats):
+        return Spans(addresses, list(map(Tensor.numel, tensors)), cast(list[int], formats))
+    return None
+
+
+def _span(tensor: Tensor) -> tuple[int, int, int] | None:
+    if tensor.layout is not torch.strided or tensor.dtype not in FORMATS:
+        return None
+    address, count = tensor.data_ptr(), tensor.numel()
+    # Lazy zeros and lazy negations do not hold their values in memory.
+    if (count and not address) or tensor.is_neg() or not in_memory_order(tensor).is_contiguous():
+        return None
+    return address, count, FORMATS[tensor.dtype]
+
+
+def exact_float(dtype: torch.dtype) -> torch.dtype:
+    """Return the narrower of float32 and float64 that holds this dtype's values."""
+    if dtype.is_complex:
+        raise TypeError(
+            f"stepwatch's statistics are for real tensors, and this one is {dtype}. "
+            "Pass torch.view_as_real(tensor) or tensor.abs()."
         )
-        if form < 0
-        or not (tensor.is_contiguous() or in_memory_order(tensor).is_contiguous())
-        # Lazy zeros and lazy negations do not hold their values in memory.
-        or (not address and counts[position])
-        or tensor.is_neg()
-    ]
-    for position in others:
-        counts[position] = formats[position] = 0
-    return spans, others
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

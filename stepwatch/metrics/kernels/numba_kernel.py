@@ -8,6 +8,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 
 import numpy as np
 import torch
@@ -30,11 +31,12 @@ def _pool(process: int) -> ThreadPoolExecutor:
 class NumbaKernel:
     """Summarizes spans of CPU memory on at most `torch.get_num_threads()` threads."""
 
-    def __call__(self, spans: Spans, due: Tensor | None = None) -> Tensor:
-        pieces = numba_loops.cut(np.array(spans, np.int64))
+    def __call__(self, spans: Spans, due: Tensor | None = None, joined: bool = False) -> Tensor:
+        table = np.fromiter(chain(*spans), np.int64).reshape(len(spans), -1)
+        pieces = numba_loops.cut(table)
         rows = np.empty((len(pieces), COLUMNS))
         work = pieces, rows, np.zeros(1, np.int64)
-        threads = min(torch.get_num_threads(), sum(spans.counts) // _ELEMENTS_PER_THREAD)
+        threads = min(torch.get_num_threads(), int(table[1].sum()) // _ELEMENTS_PER_THREAD)
         helpers = []
         try:
             for _ in range(threads - 1):
@@ -46,6 +48,6 @@ class NumbaKernel:
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()
-        summary = np.empty((len(spans.counts), COLUMNS))
+        summary = np.empty((1 if joined else len(spans.counts), COLUMNS))
         numba_loops.merge(pieces, rows, summary)
         return torch.from_numpy(summary)

@@ -160,12 +160,12 @@ def read_pieces(pieces: Any, rows: Any, taken: Any) -> None:
 
 @_compiled("void(int64[:, ::1], float64[:, ::1], float64[:, ::1])")
 def merge(pieces: Any, rows: Any, summary: Any) -> None:
-    """Merge pieces' rows into their spans', in an order that does not depend on the threads."""
+    """Merge pieces' rows into their spans', or into the only one, in an order that is fixed."""
     for span in range(len(summary)):
         for column in range(8):
             summary[span, column] = 0.0 if column < 6 else -np.inf
     for piece in range(len(pieces)):
-        span = pieces[piece, 0]
+        span = pieces[piece, 0] if len(summary) > 1 else 0
         for column in range(6):
             summary[span, column] += rows[piece, column]
         for column in range(6, 8):

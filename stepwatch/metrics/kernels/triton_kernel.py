@@ -29,7 +29,7 @@ class TritonKernel:
         self._device = device
         self._upload = Uploader(device)
 
-    def __call__(self, spans: Spans, due: Tensor | None = None) -> Tensor:
+    def __call__(self, spans: Spans, due: Tensor | None = None, joined: bool = False) -> Tensor:
         addresses, counts, formats = spans
         size = TILE * min(1 + sum(counts) // (TILE * _ENOUGH_PIECES), _MOST_TILES)
         # An empty span has a piece too, which writes its row.
@@ -44,10 +44,12 @@ class TritonKernel:
             triton_programs.read_pieces[(pieces,)](
                 table, rows, due, len(counts), addresses[0], counts[0], formats[0], size, **OPTIONS
             )
-            if pieces == len(counts):
+            # With no table, all pieces are merged as those of one span.
+            table, wanted = (None, 1) if joined else (table, len(counts))
+            if pieces == wanted:
                 return rows
-            summary = self._new_rows(len(counts))
-            triton_programs.merge[(len(counts),)](table, rows, summary, due, pieces, **OPTIONS)
+            summary = self._new_rows(wanted)
+            triton_programs.merge[(wanted,)](table, rows, summary, due, pieces, **OPTIONS)
             return summary
 
     def _new_rows(self, count: int) -> Tensor:

@@ -1,0 +1,99 @@
+"""The torch operations that summarize one block of values, and the memory that they work in."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from stepwatch.metrics.kernels.columns import PEAKS, SUMS
+
+
+class Scratch:
+    """Memory for so many elements of any dtype."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size, self.device = size, device
+        self._memory = torch.empty(size, dtype=torch.float64, device=device)
+        self._latest: dict[torch.dtype, Tensor] = {}
+
+    def front(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        view = self._latest.get(dtype)
+        if view is None or view.shape != shape:
+            view = self._latest[dtype] = self._memory.view(dtype)[: math.prod(shape)].view(shape)
+        return view
+
+
+class Passes:
+    """Reduces float32 or float64 values, with only the passes that the wanted columns need."""
+
+    def __init__(self, wanted: Collection[str], work: Scratch) -> None:
+        self._wanted, self._work = frozenset(wanted), work
+        self._zero, self._one = torch.arange(2, dtype=torch.float32, device=work.device)
+
+    def over_rows(self, rows: Tensor) -> Tensor:
+        """Return the summaries of the rows of a matrix, transposed."""
+        return self._columns(self._measure(rows), rows.shape[1], rows.shape[:1])
+
+    def over_blocks(self, blocks: Iterable[Tensor]) -> tuple[Tensor, int]:
+        """Return one summary for flat blocks, and how many values they had."""
+        parts, count = defaultdict(list), 0
+        for block in blocks:
+            count += block.numel()
+            for name, value in self._measure(block).items():
+                parts[name].append(value)
+        merged = {name: _merge(name, values) for name, values in parts.items()}
+        return self._columns(merged, count, ()), count
+
+    def _measure(self, values: Tensor) -> dict[str, Tensor]:
+        return self._wide_sums(values) | self._counts(values) | self._extremes(values)
+
+    def _wide_sums(self, values: Tensor) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        if self._wanted.isdisjoint(("sum", "abs_sum", "square_sum")):
+            return found
+        wide = self._work.front(torch.float64, values.shape).copy_(values)
+        if "sum" in self._wanted:
+            found["sum"] = wide.sum(-1)
+        if "abs_sum" in self._wanted:
+            found["abs_sum"] = wide.abs_().sum(-1)
+        if "square_sum" in self._wanted:
+            # A dot product saves a pass, but on a GPU it would bring in cuBLAS and its workspace.
+            by_dot = wide.is_cpu and wide.dim() == 1
+            found["square_sum"] = wide.dot(wide) if by_dot else wide.mul_(wide).sum(-1)
+        return found
+
+    def _counts(self, values: Tensor) -> dict[str, Tensor]:
+        found = {}
+        flags = self._work.front(values.dtype, values.shape)
+        if "zeros" in self._wanted:  # Comparisons vectorize only if they write their input's dtype.
+            found["zeros"] = torch.eq(values, self._zero, out=flags).sum(-1)
+        if "nonfinite" in self._wanted:  # 1 + 0 * x is NaN just where x is not finite.
+            found["finite"] = torch.add(self._one, values, alpha=0, out=flags).nansum(-1)
+        return found
+
+    def _extremes(self, values: Tensor) -> dict[str, Tensor]:
+        if self._wanted.isdisjoint(PEAKS):
+            return {}
+        # Along a dimension, aminmax does not vectorize on a CPU.
+        low, high = values.aminmax() if values.dim() == 1 else (values.amin(-1), values.amax(-1))
+        return {"min": low, "max": high}
+
+    def _columns(self, found: dict[str, Tensor], count: int, shape: Sequence[int]) -> Tensor:
+        found["count"] = self._zero.new_full(shape, count, dtype=torch.float64)
+        if "finite" in found:
+            found["nonfinite"] = found["count"] - found["finite"]
+        if "min" in found:
+            found["negated_min"] = -found["min"]
+        unwanted = self._zero.expand(shape)
+        return torch.stack([found.get(name, unwanted) for name in SUMS + PEAKS])
+
+
+def _merge(name: str, values: list[Tensor]) -> Tensor:
+    if len(values) == 1:
+        return values[0]
+    stacked = torch.stack(values)
+    if name in ("min", "max"):
+        return stacked.amin() if name == "min" else stacked.amax()
+    return stacked.sum(dtype=torch.float64)

@@ -15,33 +15,53 @@ from benchmarks.table import Figure, cost
 from benchmarks.timing import Bench
 from benchmarks.workloads import IdleOptimizer, running
 
+Divide = Callable[[Tensor, Tensor], Tensor]
+
 
 def loss(bench: Bench) -> Iterator[Figure]:
     self_log = partial(_self_log, bench)
     for microbatches in (1, 4, 32):
-        ours, plain, theirs = bench.race(
-            partial(_weighted, bench, microbatches),
+        ours, floor, plain, theirs = bench.race(
+            partial(_in_run, bench, microbatches, [sw.MicrobatchLoss()], sw.weighted_loss),
+            partial(_in_run, bench, microbatches, [], _BareLoss.apply),
             partial(_microbatch, bench, microbatches, torch.div, lambda: None, lambda: None),
             self_log,
             rounds=15,
         )
         work = f"`weighted_loss` and its logging, a microbatch, {microbatches} a step"
         yield cost(work, ours - plain, "`self.log`", theirs, at_most=0.25)
+        yield cost(f"Its floor, {microbatches} a step", floor - plain, "`self.log`", theirs)
 
 
-def _weighted(bench: Bench, microbatches: int) -> float:
+class _BareLoss(torch.autograd.Function):
+    """The sums that an exact loss needs at each microbatch, with no check, correction or row."""
+
+    sums = torch.zeros(2, dtype=torch.float64).unbind()
+    reference = torch.ones(())
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, weight: Tensor) -> Tensor:
+        ctx.empty = weight.logical_not()
+        ctx.wide = total.double().masked_fill_(ctx.empty, 0), weight.double()
+        return (total / weight).masked_fill_(ctx.empty, 0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        torch._foreach_add_(_BareLoss.sums, ctx.wide)
+        return (gradient / _BareLoss.reference).masked_fill_(ctx.empty, 0), None
+
+
+def _in_run(bench: Bench, microbatches: int, callbacks: list[sw.Callback], divide: Divide) -> float:
     model = nn.ParameterList([torch.ones(1)])
     optimizer = IdleOptimizer(model.parameters())
-    with running([sw.MicrobatchLoss()], model, optimizer) as advance:
-        return _microbatch(
-            bench, microbatches, sw.weighted_loss, sw.gradients_ready, advance, optimizer
-        )
+    with running(callbacks, model, optimizer) as advance:
+        return _microbatch(bench, microbatches, divide, sw.gradients_ready, advance, optimizer)
 
 
 def _microbatch(
     bench: Bench,
     microbatches: int,
-    divide: Callable[[Tensor, Tensor], Tensor],
+    divide: Divide,
     gradients_ready: Callable[[], None],
     advance: Callable[[], object],
     optimizer: torch.optim.Optimizer | None = None,

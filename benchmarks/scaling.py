@@ -14,6 +14,8 @@ from benchmarks.table import Figure, amount, cost
 from benchmarks.timing import Bench
 from benchmarks.workloads import IdleOptimizer, fill_gradients, running, small_tensors
 
+_LAP = 10  # steps, from one report to the next
+
 
 def tensors(bench: Bench) -> Iterator[Figure]:
     few = bench.size(1000, 2)
@@ -36,10 +38,15 @@ def long_run(bench: Bench, few: int) -> tuple[float, float, int]:
     torch.set_num_threads(1)
     process = psutil.Process()
     with _training(4) as step:
+
+        def tenth() -> float:
+            """Go by its best lap, so that a slow spell of the machine does not pass for growth."""
+            return few * min(bench.seconds(step, _LAP) for _ in range(few // _LAP))
+
         step()  # Loads the kernel, which would flatter the later steps.
-        first = bench.seconds(step, few) * few
+        first = tenth()
         memory = process.memory_info().rss
-        rest = bench.seconds(step, 9 * few) * 9 * few
+        rest = sum(tenth() for _ in range(9))
         return first, first + rest, process.memory_info().rss - memory
 
 

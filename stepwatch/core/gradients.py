@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -123,7 +124,7 @@ class Gradients:
         run = self._run
         if self._task == torch._C._current_graph_task_id():
             return
-        earlier = list(self._after_backward.items())[:_SENTINELS]
+        earlier = list(islice(self._after_backward.items(), _SENTINELS))
         # FSDP1 moves gradients aside during each forward pass.
         if earlier and not run.inventory.flattened:
             gradients = [p.grad for p, _ in earlier if p.grad is not None]
@@ -279,7 +280,7 @@ class Gradients:
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def _fingerprint(parameter: Tensor) -> tuple[int, int]:

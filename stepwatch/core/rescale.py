@@ -1,7 +1,8 @@
 """Multiplying all gradients by one factor, in place."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,31 +20,32 @@ def stored_values(gradient: Tensor) -> Tensor:
 
 def multiply_gradients(parameters: Sequence[Tensor], factor: Tensor) -> bool:
     """Return whether there was any gradient."""
-    alike = defaultdict(list)
-    for parameter in parameters:
-        if (gradient := parameter.grad) is not None:
-            values = stored_values(gradient)
-            alike[values.device, values.dtype].append((values.data_ptr(), values, parameter))
-    for (device, dtype), found in alike.items():
-        gradients = _unshared(found)
+    stored = [stored_values(grad) for p in parameters if (grad := p.grad) is not None]
+    if not stored:
+        return False
+    if shared := _overlapping(stored):
+        # Autograd gives the terms of a sum one buffer, which must not be multiplied for each.
+        owners = [parameter for parameter in parameters if parameter.grad is not None]
+        for position in shared:
+            owners[position].grad = copy = cast(Tensor, owners[position].grad).clone()
+            stored[position] = stored_values(copy)
+    alike: Any = torch._C._group_tensors_by_device_and_dtype([[*stored]], False)
+    for (device, dtype), ((gradients,), _) in alike.items():
         wide = factor.to(device, torch.promote_types(dtype.to_real(), torch.float32))
         if dtype.itemsize >= 4 or device.type == "cpu":
             torch._foreach_mul_(gradients, wide)
         else:  # On an accelerator a 0-dim factor would first be rounded to half precision.
             for gradient in gradients:
                 torch.atleast_1d(gradient).mul_(wide.view(1))
-    return bool(alike)
+    return True
 
 
-def _unshared(found: list[tuple[int, Tensor, Tensor]]) -> list[Tensor]:
-    """Autograd gives the terms of a sum one buffer, which must not be multiplied for each."""
-    gradients, end = [], 0
-    for start, values, parameter in sorted(found, key=lambda entry: entry[0]):
+def _overlapping(tensors: list[Tensor]) -> list[int]:
+    """Return the positions of the tensors that begin inside another one."""
+    positions, end = [], 0
+    for start, position in sorted(zip(map(Tensor.data_ptr, tensors), count(), strict=False)):
         if start < end:
-            assert parameter.grad is not None
-            parameter.grad = parameter.grad.clone()
-            values = stored_values(parameter.grad)
-        else:
-            end = start + values.nbytes if start else 0  # An empty tensor has no address.
-        gradients.append(values)
-    return gradients
+            positions.append(position)
+        elif start:  # An empty tensor has no address.
+            end = start + tensors[position].nbytes
+    return positions

@@ -10,7 +10,7 @@ from torch import Tensor
 # The formats that fused kernels read, by the codes that they branch on.
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 
-dtype_of = attrgetter("dtype")
+_dtype_of = attrgetter("dtype")
 
 
 class Spans(NamedTuple):
@@ -37,7 +37,7 @@ def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
         addresses = list(map(Tensor.data_ptr, tensors))
     except RuntimeError:  # One is sparse.
         return None
-    formats = list(map(FORMATS.get, map(dtype_of, tensors)))
+    formats = list(map(FORMATS.get, map(_dtype_of, tensors)))
     plain = all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
     if plain and all(addresses) and None not in set(formats):
         return Spans(addresses, list(map(Tensor.numel, tensors)), cast(list[int], formats))

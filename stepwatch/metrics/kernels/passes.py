@@ -29,7 +29,7 @@ class Passes:
     """Reduces float32 or float64 values, with only the passes that the wanted columns need."""
 
     def __init__(self, wanted: Collection[str], work: Scratch) -> None:
-        self._wanted, self._work = frozenset(wanted), work
+        self._wanted, self.work = frozenset(wanted), work
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=work.device)
 
     def over_rows(self, rows: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Passes:
         found: dict[str, Tensor] = {}
         if self._wanted.isdisjoint(("sum", "abs_sum", "square_sum")):
             return found
-        wide = self._work.front(torch.float64, values.shape).copy_(values)
+        wide = self.work.front(torch.float64, values.shape).copy_(values)
         if "sum" in self._wanted:
             found["sum"] = wide.sum(-1)
         if "abs_sum" in self._wanted:
@@ -66,7 +66,7 @@ class Passes:
 
     def _counts(self, values: Tensor) -> dict[str, Tensor]:
         found = {}
-        flags = self._work.front(values.dtype, values.shape)
+        flags = self.work.front(values.dtype, values.shape)
         if "zeros" in self._wanted:  # Comparisons vectorize only if they write their input's dtype.
             found["zeros"] = torch.eq(values, self._zero, out=flags).sum(-1)
         if "nonfinite" in self._wanted:  # 1 + 0 * x is NaN just where x is not finite.

@@ -6,81 +6,98 @@ thousands of elements: end to end if they are joined, or else each in rows of it
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from stepwatch.metrics.kernels.columns import COUNT, EMPTY_ROW, PEAKS, SUMS, ZEROS
-from stepwatch.metrics.kernels.memory import chunks, dtype_of, exact_float
-from stepwatch.metrics.kernels.packs import Packer
+from stepwatch.metrics.kernels.columns import COLUMNS, COUNT, EMPTY_ROW, PEAKS, SUMS, ZEROS
+from stepwatch.metrics.kernels.memory import chunks, exact_float
+from stepwatch.metrics.kernels.packs import Pack, RowPack
 from stepwatch.metrics.kernels.passes import Passes, Scratch
+from stepwatch.metrics.kernels.plans import PlanCache
 
 # Elements a block. Both are below 2^24, so that counting a block in float32 is exact.
 _CPU_BLOCK = 2**18
 _ACCELERATOR_BLOCK = 2**22
+
+P = TypeVar("P", bound=Pack)
+
+_form_of = attrgetter("shape", "dtype", "layout")
 
 
 class PortableKernel:
     """Summarizes tensors of one device with two blocks of scratch memory."""
 
     def __init__(self, device: torch.device, wanted: Collection[str] = SUMS + PEAKS) -> None:
+        self._device = device
         self._block = _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK
-        self._small = self._block // 4
-        self._values, self._work = Scratch(self._block, device), Scratch(self._block, device)
-        self._passes = Passes(wanted, self._work)
-        self._packer = Packer(self._passes, self._values, self._work, self._small)
+        self._values = Scratch(self._block, device)
+        self._passes = Passes(wanted, Scratch(self._block, device))
+        self._plans: PlanCache[Any] = PlanCache(device)
 
     def __call__(self, tensors: Sequence[Tensor], joined: bool = False) -> Tensor:
-        if joined or len(tensors) == 1:
-            # Needs no plan, so activations may change their shape at no cost.
+        if len(tensors) == 1:  # Needs no plan, so activations may change their shape at no cost.
             return self._join(tensors).unsqueeze(0)
-        summary, left_out = self._packer.summarize(tensors)
+        if joined:
+            packs, left_out = self._planned(tensors, Pack)
+            packed = (pack.filled(tensors) for pack in packs)
+            return self._join([tensors[position] for position in left_out], packed).unsqueeze(0)
+        row_packs, left_out = self._planned(tensors, RowPack)
+        summary = self._empty_rows(len(tensors))
+        for pack in row_packs:
+            pack.add_to(summary, tensors, self._passes)
         for position in left_out:
             summary[position] = self._join([tensors[position]])
         return summary
 
-    def _join(self, tensors: Sequence[Tensor]) -> Tensor:
-        stored, implicit_zeros = _stored_values(tensors)
-        row, count = self._passes.over_blocks(self._blocks(stored))
-        if implicit_zeros:
+    def _join(self, tensors: Sequence[Tensor], packed: Iterable[Tensor] = ()) -> Tensor:
+        """Return one row for these tensors, and for blocks that are already packed."""
+        stored = list(map(_stored_values, tensors))
+        row, count = self._passes.over_blocks(chain(packed, *map(self._blocks, stored)))
+        if not count:
+            row = self._empty_rows(1)[0]
+        if implicit_zeros := sum(map(Tensor.numel, tensors)) - sum(map(Tensor.numel, stored)):
             row[COUNT].add_(implicit_zeros)
             row[ZEROS].add_(implicit_zeros)
             row[len(SUMS) :].clamp_(min=0)
-        elif not count:
-            row[len(SUMS) :].fill_(-math.inf)
         return row
 
-    def _blocks(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Give all values in flat blocks of a float dtype, each valid until the next."""
-        for chunk in self._chunks(tensors):
-            dtype = exact_float(chunk.dtype)
+    def _blocks(self, tensor: Tensor) -> Iterator[Tensor]:
+        """Give a tensor's values in flat blocks of a float dtype, each valid until the next."""
+        dtype = exact_float(tensor.dtype)
+        for chunk in chunks(tensor, self._block) if tensor.numel() else ():
             if chunk.dtype != dtype or not chunk.is_contiguous():
                 chunk = self._values.front(dtype, chunk.shape).copy_(chunk)
             yield chunk if chunk.dim() == 1 else chunk.view(-1)
 
-    def _chunks(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        small = self._small if len(tensors) > 1 else 0
-        waiting: list[Tensor] = []
-        used, their_dtype = 0, None
-        counts, dtypes = map(Tensor.numel, tensors), map(dtype_of, tensors)
-        for tensor, count, dtype in zip(tensors, counts, dtypes, strict=True):
-            if count > small:
-                yield from chunks(tensor, self._block)
-            elif count:
-                if used and (used + count > self._block or dtype != their_dtype):
-                    yield self._concatenated(waiting, used)
-                    waiting, used = [], 0
-                waiting.append(tensor)
-                used, their_dtype = used + count, dtype
-        if used:
-            yield self._concatenated(waiting, used)
+    def _planned(self, tensors: Sequence[Tensor], kind: type[P]) -> tuple[list[P], list[int]]:
+        """Return packs for the small tensors, and the positions of the large and the sparse."""
+        key = kind, *map(_form_of, tensors)
+        return self._plans.get(key, len(tensors), lambda: self._plan(tensors, kind))
 
-    def _concatenated(self, tensors: list[Tensor], count: int) -> Tensor:
-        dtype = tensors[0].dtype
-        # Values that have yet to be converted must not lie where they will be converted to.
-        scratch = self._values if dtype == exact_float(dtype) else self._work
-        return torch.cat(list(map(Tensor.flatten, tensors)), out=scratch.front(dtype, (count,)))
+    def _plan(self, tensors: Sequence[Tensor], kind: type[P]) -> tuple[list[P], list[int]]:
+        small, left_out = defaultdict(list), []
+        for position, tensor in enumerate(tensors):
+            if tensor.numel() > self._block // 4 or tensor.layout is not torch.strided:
+                left_out.append(position)
+            elif tensor.numel():
+                small[tensor.dtype].append(position)
+        packs = [
+            kind(tensors, members, self._values)
+            for positions in small.values()
+            for members in kind.share_blocks(tensors, positions, self._block)
+        ]
+        return packs, left_out
+
+    def _empty_rows(self, count: int) -> Tensor:
+        rows = torch.zeros(count, COLUMNS, dtype=torch.float64, device=self._device)
+        rows[:, len(SUMS) :].fill_(-math.inf)
+        return rows
 
 
 def summarize_for_compiler(tensor: Tensor) -> Tensor:
@@ -92,12 +109,7 @@ def summarize_for_compiler(tensor: Tensor) -> Tensor:
     return torch.stack([x.new_full((), x.numel()), *sums, x.amax(), -x.amin()])
 
 
-def _stored_values(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], int]:
-    """Return strided tensors, and how many zeros of sparse ones those leave out."""
-    if {tensor.layout for tensor in tensors} == {torch.strided}:
-        return tensors, 0
-    stored = [
-        t if t.layout is torch.strided else (t.coalesce() if t.is_sparse else t).values()
-        for t in tensors
-    ]
-    return stored, sum(map(Tensor.numel, tensors)) - sum(map(Tensor.numel, stored))
+def _stored_values(tensor: Tensor) -> Tensor:
+    if tensor.layout is torch.strided:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()

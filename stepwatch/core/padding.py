@@ -1,0 +1,35 @@
+"""Rows that a sampler repeats, so that all ranks have as many."""
+
+from torch.utils.data import DistributedSampler
+
+from stepwatch.core.progress import Pass
+
+_COUNTED_TWICE = (
+    "The {loader}'s DistributedSampler fills its {rows} rows up to {total} with repeats, to give "
+    "{ranks} ranks as many each, and eval/loss and the callbacks' values count the repeats. Make "
+    "the number of rows a multiple of {ranks}, or give the loader a sampler that repeats none: "
+    "sampler=range(rank, len(dataset), world_size), or under Lightning "
+    "lightning.pytorch.overrides.distributed.UnrepeatedDistributedSampler(dataset, shuffle=False). "
+    "With FSDP all ranks still need as many batches."
+)
+
+
+def describe_repeats(current: Pass) -> str | None:
+    """Return a warning if this finished pass has evaluated rows more than once.
+
+    Training is left out: its repeats are trained on, so it is right to count them.
+    """
+    batches = getattr(current.loader, "batch_sampler", None)
+    sampler = getattr(current.loader if batches is None else batches, "sampler", None)
+    if current.phase == "train" or not isinstance(sampler, DistributedSampler):
+        return None
+    # A subclass that does not pad has a length of its own, or has corrected total_size.
+    if type(sampler).__len__ is not DistributedSampler.__len__:
+        return None
+    rows, total = len(sampler.dataset), sampler.total_size  # type: ignore[arg-type]
+    # The repeats come last, where a limit on batches or drop_last may leave them out.
+    size = getattr(batches, "batch_size", None) or 1
+    if total <= rows or current.microbatches * size < len(sampler):
+        return None
+    loader = f"{current.phase} loader" + (f" {current.name!r}" if current.name else "")
+    return _COUNTED_TWICE.format(loader=loader, rows=rows, total=total, ranks=sampler.num_replicas)

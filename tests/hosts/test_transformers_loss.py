@@ -41,6 +41,11 @@ STOCK = {
     "BartForCausalLM": ({}, token_rows(), token_loss),
     "BertForMaskedLM": ({}, token_rows(), token_loss),
     "BertForTokenClassification": ({"num_labels": 3}, token_rows(classes=3), token_loss),
+    "LlamaForTokenClassification": (
+        {"num_labels": 3, "classifier_dropout": 0.0},  # Its config lacks this, and 0.1 is assumed.
+        token_rows(classes=3),
+        token_loss,
+    ),
     "BertForSequenceClassification": ({}, sequence_rows(lambda i: i % 2), token_loss),
     "GPT2ForSequenceClassification": (
         {"num_labels": 1, "pad_token_id": 0},

@@ -91,6 +91,22 @@ def test_a_compiled_model(tmp_path, kind, takes_count, one_graph):
     assert backend.frame_count == 1 or not one_graph
 
 
+def with_router_loss(model, batch):
+    """Each microbatch's whole loss, as the model gives it with no count, weighs as its labels."""
+    total = weight = 0
+    for ids, labels in zip(batch["input_ids"].split(2), batch["labels"].split(2), strict=True):
+        if count := (labels[:, 1:] != -100).sum().item():
+            total, weight = total + model(ids, labels=labels).loss * count, weight + count
+    return total, weight
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_a_routers_loss_counts_once_a_step(tmp_path, kind):
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "router_aux_loss_coef": 0.5}
+    model = build("MixtralForCausalLM", output_router_logits=True, **experts)
+    check(tmp_path, model, with_router_loss, kind)
+
+
 def test_class_weights(tmp_path):
     weights = torch.tensor([1.0, 3.0])
 

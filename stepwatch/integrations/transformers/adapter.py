@@ -32,7 +32,8 @@ class TransformersAdapter(Adapter):
 
     Args:
         callbacks: By default `MicrobatchLoss`, `GradientStats` and `EmptyDataloaderGuard`.
-        **options: `report_every`, `sinks`, `layouts`, `data_parallel_group` and `graphs`.
+        **options: `report_every`, `sinks`, `layouts`, `data_parallel_group`, `graphs` and
+            `failure_file`.
 
     Example:
         >>> import stepwatch as sw

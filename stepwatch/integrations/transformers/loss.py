@@ -55,11 +55,11 @@ class TrainerLoss:
             raise RuntimeError(DATA_PARALLEL)
         head = models.pretrained_model(trainer.model)
         self._known_head = head is not None and models.means_over_labels(head)
-        stock_head = self._known_head and models.has_stock_forward(head)
+        self._stock_head = self._known_head and models.has_stock_forward(head)
         self._stock_method = not _overrides(trainer, "compute_loss")
         self._stock_count = not _overrides(trainer, "get_batch_samples", "_get_num_items_in_batch")
         from_model = self._weighs and not trainer.compute_loss_func
-        self._stock = from_model and stock_head and self._stock_method
+        self._stock = from_model and self._stock_head and self._stock_method
         self._observer = LossObserver(run.cleanup) if from_model and head is not None else None
         self._warned = self.computed = False
         self.logged_share: Tensor | float = 1.0
@@ -128,18 +128,21 @@ class TrainerLoss:
         if self._stock and labels is not None:
             if seen is None:  # A regression, a fused kernel, or several cross-entropies.
                 return self._weigh_mean(loss, counts, labels, labels)
-            by_given = seen.summed and given is not None
+            by_given = seen.total is not None and given is not None
             return self._weigh_mean(loss, counts, given if by_given else seen.weight, seen.weight)
         if per_rank is None or not divided:
-            if seen is not None and self._known_head and not seen.summed:
+            if seen is not None and self._known_head and seen.total is None:
                 return self._weigh_mean(loss, counts, seen.weight, seen.weight)
             self._warn_of_plain_mean()
             self._run.intake.supply(loss=self._undivided(loss.detach(), counts))
             return loss
         weight = labels if labels is not None and self._stock_count else per_rank / self._window
-        if seen is not None and seen.summed and self._stock_count:
-            weight = seen.weight
         total = _widened(loss) * per_rank
+        if seen is not None and seen.total is not None and self._stock_count:
+            weight = seen.weight
+            if self._stock_head:
+                # What it adds to its share, such as a router's loss, is a mean of this microbatch.
+                total = _widened(loss) * weight + _widened(seen.total) * (1 - weight / per_rank)
         if self._weighs:
             return self._hand_over(weighted_loss(total, weight), counts, weight / per_rank)
         self._run.intake.supply(loss=quotient(total.detach(), weight))

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 
 class Targets(NamedTuple):
-    """What a cross-entropy's mean divides by, and whether the call took a sum instead."""
+    """What a cross-entropy's mean divides by, and its result if the call took a sum instead."""
 
     weight: Tensor
-    summed: bool
+    total: Tensor | None
 
 
 class LossObserver(TorchFunctionMode):
@@ -51,12 +51,12 @@ class LossObserver(TorchFunctionMode):
     def is_models_own(self, loss: Tensor) -> bool:
         """Whether a followed model returned this loss, and nothing has changed it in place."""
         latest, self._model_loss.latest = self._model_loss.latest, None
-        return loss is latest and (loss.is_inference() or loss._version == 0)
+        return loss is latest and _version(loss) == self._model_loss.version
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func is F.cross_entropy:
-            self._calls.append(_targets(*args, **(kwargs or {})))
+            self._calls.append(_targets(result, *args, **(kwargs or {})))
         return result
 
 
@@ -68,18 +68,25 @@ class _ModelLoss:
     """A forward hook that holds nothing of the run, so that the model can still be copied."""
 
     latest: Any = None
+    version = 0  # Not 0 if the model has added an auxiliary loss in place.
 
     def note(self, model: nn.Module, args: Any, outputs: Any) -> None:
         if isinstance(outputs, Mapping):
             self.latest = outputs.get("loss")
         elif isinstance(outputs, tuple) and outputs:
             self.latest = outputs[0]
+        self.version = 0 if torch.compiler.is_compiling() else _version(self.latest)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
 
+def _version(loss: Any) -> int:
+    return loss._version if isinstance(loss, Tensor) and not loss.is_inference() else 0
+
+
 def _targets(
+    result: Tensor,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -92,5 +99,5 @@ def _targets(
         return None
     kept = target != ignore_index
     if weight is None or reduction == "sum":
-        return Targets(kept.sum(), reduction == "sum")
-    return Targets((weight.detach()[torch.where(kept, target, 0)] * kept).sum(), False)
+        return Targets(kept.sum(), result if reduction == "sum" else None)
+    return Targets((weight.detach()[torch.where(kept, target, 0)] * kept).sum(), None)

@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
+from torch.utils.data import DataLoader
 
 import stepwatch as sw
 from stepwatch.integrations.lightning import LightningAdapter
@@ -18,6 +19,7 @@ from tests.support.jobs import (
     big_batch_run,
     joined,
     make_batches,
+    make_rows,
     plain_mean,
     sgd,
     weighted,
@@ -318,3 +320,52 @@ def test_a_deliberate_stop_before_the_first_step_is_no_empty_run(job):
 
     make_trainer(job).fit(Stops(job), job.loader)
     assert job.rows == []
+
+
+class Tunable(Automatic):
+    batch_size = 2
+
+    def train_dataloader(self):
+        return DataLoader(make_rows(8), batch_size=self.batch_size)
+
+    val_dataloader = train_dataloader
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("lr_find", {"num_training": 2, "update_attr": False}),
+        ("scale_batch_size", {"max_trials": 1, "steps_per_trial": 1}),
+    ],
+)
+def test_a_tuners_trials_are_no_run(job, tmp_path, method, options):
+    job.callbacks = [trace := Trace(), sw.MicrobatchLoss(), sw.GradientStats()]
+    trainer, module = make_trainer(job, default_root_dir=tmp_path), Tunable(job)
+    getattr(pl.tuner.Tuner(trainer), method)(module, **options)
+    assert trace.events == []
+    reference = big_batch_run(job, module.train_dataloader())
+    trainer.fit(module)
+    assert_matches(job, reference)
+
+
+def test_what_a_finder_restores_sets_no_later_step_back(job, tmp_path):
+    class InSecondEpoch(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, trainer, module):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, module)
+
+    finder = InSecondEpoch(num_training_steps=2, update_attr=False)
+    trainer = make_trainer(job, finder, max_epochs=2, default_root_dir=tmp_path)
+    trainer.fit(Tunable(job))
+    trainer.validate(Tunable(job), verbose=False)
+    assert [row["step"] for row in job.rows if "eval/loss" in row] == [2, 4, 4]
+    assert trainer.callback_metrics["eval/loss"] == job.rows[-1]["eval/loss"]
+
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    trainer = make_trainer(job, default_root_dir=tmp_path)
+    pl.tuner.Tuner(trainer).lr_find(Tunable(job), num_training=2, update_attr=False)
+    trainer.validate(Tunable(job), ckpt_path=tmp_path / "last.ckpt", verbose=False)
+    assert job.column("step") == [4]

@@ -52,7 +52,8 @@ class LightningAdapter(Adapter, HostCallback):
 
     Args:
         callbacks: By default `MicrobatchLoss`, `GradientStats` and `EmptyDataloaderGuard`.
-        **options: `report_every`, `sinks`, `layouts`, `data_parallel_group` and `graphs`.
+        **options: `report_every`, `sinks`, `layouts`, `data_parallel_group`, `graphs` and
+            `failure_file`.
 
     Example:
         >>> import stepwatch as sw
@@ -72,6 +73,10 @@ class LightningAdapter(Adapter, HostCallback):
     @property
     def state_key(self) -> str:
         return "stepwatch"
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._live_run:  # A finder in mid-run only restores what it has just saved.
+            super().load_state_dict(state_dict)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if any("DeepSpeed" in kind.__name__ for kind in type(trainer.strategy).__mro__):
@@ -110,6 +115,7 @@ class LightningAdapter(Adapter, HostCallback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._wrappers.close()
+        self._loaded = None  # What a Tuner has restored is not for a later call of the Trainer.
         self._finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -274,7 +280,8 @@ class LightningAdapter(Adapter, HostCallback):
     def _run_fit(self, trainer: Any, run_loop: Callable[[], None]) -> None:
         before = self._last_state
         run_loop()
-        if self._last_state is before:
+        # A Tuner's trials call no hook either, since it takes all callbacks away for them.
+        if self._last_state is before and self in trainer.callbacks:
             run = self._start(trainer, training=True)
             if not run.setup.idle and trainer.fit_loop.max_batches == 0:
                 run.resumed = False  # No resume explains a loader of length 0.
@@ -283,7 +290,8 @@ class LightningAdapter(Adapter, HostCallback):
 
     def _run_passes(self, trainer: Any, loop: Any, limit: str, run_loop: Callable[[], Any]) -> Any:
         results = run_loop()
-        if loop._combined_loader is not None and loop.skip and getattr(trainer, limit) != 0:
+        empty = loop._combined_loader is not None and loop.skip and getattr(trainer, limit) != 0
+        if empty and self in trainer.callbacks:
             self._begin_passes(trainer, None)
             self._end_passes(trainer, None)
         return results

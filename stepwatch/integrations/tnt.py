@@ -39,7 +39,7 @@ class TNTAdapter(Adapter, tnt.Callback):
     Args:
         callbacks: By default `MicrobatchLoss`, `GradientStats` and `EmptyDataloaderGuard`.
         sinks: TNT's loggers are welcome here. By default, those that are attributes of the unit.
-        **options: `report_every`, `layouts`, `data_parallel_group` and `graphs`.
+        **options: `report_every`, `layouts`, `data_parallel_group`, `graphs` and `failure_file`.
 
     Example:
         >>> import stepwatch as sw
@@ -56,7 +56,7 @@ class TNTAdapter(Adapter, tnt.Callback):
         if isinstance(sinks, list | tuple):
             sinks = [HostSink(sink.log_dict) if _is_logger(sink) else sink for sink in sinks]
         super().__init__(callbacks, sinks=sinks, **options)
-        self._last_progress = 0
+        self._last_progress = 0  # TNT's count of train steps that `_last_state` belongs to.
         self._iterators: dict[Phase, Iterator[Any]] = {}
 
     def restore(
@@ -128,6 +128,8 @@ class TNTAdapter(Adapter, tnt.Callback):
     def _start(self, state: Any, unit: Any, *, training: bool) -> Run:
         if self._loaded is None:
             self._loaded = self._state_for(unit, training=training)
+        elif not training and hasattr(unit, "train_progress"):  # The training may yet follow.
+            self._last_progress = unit.train_progress.num_steps_completed
         optimizers = list(unit.tracked_optimizers().values()) if training else []
         statefuls = unit.tracked_misc_statefuls().values()
         scaler = next((each for each in statefuls if isinstance(each, GradScaler)), None)

@@ -10,6 +10,7 @@ from torchtnt.utils.loggers import InMemoryLogger
 import stepwatch as sw
 from stepwatch.integrations.tnt import TNTAdapter
 from tests.conformance.test_hooks import RowCount
+from tests.conformance.test_resume import StepCount
 from tests.support.hosts import Auto
 from tests.support.jobs import (
     Job,
@@ -128,13 +129,18 @@ def test_a_hand_written_steps_returned_loss_is_logged(job):
 
 
 @pytest.mark.filterwarnings("error:The unit has trained")
-def test_state_goes_through_the_saver(job, tmp_path):
+@pytest.mark.parametrize("evaluates_first", [False, True])
+def test_state_goes_through_the_saver(job, tmp_path, evaluates_first):
+    job.callbacks = [sw.MicrobatchLoss(), StepCount()]
     callbacks = [adapter_for(job), Saver(str(tmp_path), save_every_n_epochs=1)]
     train(Auto(job), job.loader, max_epochs=1, callbacks=callbacks)
+    job.callbacks = [sw.MicrobatchLoss(), StepCount()]
     unit, adapter = Auto(job), adapter_for(job)
     assert adapter.restore(Saver.restore_from_latest, str(tmp_path), unit)
+    if evaluates_first:
+        evaluate(unit, job.loader, callbacks=[adapter])
     train(unit, job.loader, max_epochs=2, callbacks=[adapter])
-    assert steps_of(job) == [4, 5, 6]
+    assert steps_of(job) == job.column("counted") == [4, 5, 6]
 
 
 @pytest.mark.parametrize("through_adapter", [True, False])

@@ -1,5 +1,6 @@
 """The state of a run, as it is kept in a host's checkpoint."""
 
+import copy
 import io
 import pickle
 import warnings
@@ -107,7 +108,7 @@ def load(run: "Run", checkpoint: Checkpoint) -> None:
     for name, callback in run.dispatcher.named.items():
         if name in own:
             if own[name]["state"]:
-                callback.load_state_dict(_from_own_ranks(to_bytes(own[name]["state"])))
+                callback.load_state_dict(copy.deepcopy(own[name]["state"]))
             run.metric_states.load(name, [s[name]["metrics"] for s in shares if name in s])
     unused = [n for n, saved in own.items() if n not in run.dispatcher.named and saved["state"]]
     if unused:

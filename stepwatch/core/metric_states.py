@@ -86,6 +86,8 @@ class MetricStates:
         self._device = device
         self._scope = TRAIN
         self._shelved: dict[tuple[str, str, str], MetricState] = {}
+        # Further ranks' saved states and their scopes. Only the metric knows how they merge.
+        self._unmerged: dict[tuple[str, str], list[tuple[str, MetricState]]] = {}
         for _, _, metric in self._metrics():
             metric.reset()
         self.adopt()
@@ -95,6 +97,9 @@ class MetricStates:
         for owner, path, metric in self._metrics():
             if metric.device != self._device:
                 metric.to(self._device)
+            for scope, more in self._unmerged.pop((owner, path), ()):
+                key = scope, owner, path
+                self._shelved[key] = _merged(metric, self._shelved.get(key, {}), more)
             if (state := self._shelved.pop((self._scope, owner, path), None)) is not None:
                 _install(metric, state)
 
@@ -116,15 +121,12 @@ class MetricStates:
 
     def load(self, owner: str, shares: Sequence[Saved]) -> None:
         """Take over what these ranks saved. There are several if the job has shrunk."""
-        metrics = dict(metrics_of(self._owners[owner]))
         for share in shares:
             for scope, states in share.items():
                 for path, state in states.items():
-                    state = _moved(state, metrics[path].device if path in metrics else self._device)
-                    earlier = self._shelved.get((scope, owner, path))
-                    if earlier is not None and path in metrics:
-                        state = _merged(metrics[path], earlier, state)
-                    self._shelved[scope, owner, path] = state
+                    state = _moved(state, self._device)
+                    if self._shelved.setdefault((scope, owner, path), state) is not state:
+                        self._unmerged.setdefault((owner, path), []).append((scope, state))
         self.adopt()
 
     def _metrics(self) -> Iterator[tuple[str, str, Metric]]:
@@ -168,10 +170,15 @@ def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricSt
         elif callable(reduce):
             concatenates = getattr(reduce, "__name__", "") == "dim_zero_cat"
             merged[name] = reduce(pair if concatenates else torch.stack(pair))
-        else:
+        elif not all(_is_default(metric, name, each) for each in pair):
             raise ValueError(
                 f"The checkpoint comes from more ranks than this run has, and the state {name} of "
                 f"{type(metric).__name__} does not say how to merge. Resume on as many ranks, or "
                 "from the end of an epoch."
             )
     return merged
+
+
+def _is_default(metric: Metric, name: str, state: Tensor) -> bool:
+    default = metric._defaults[name]
+    return isinstance(default, Tensor) and torch.equal(state.cpu(), default.cpu())

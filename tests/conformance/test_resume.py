@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torchmetrics import PearsonCorrCoef, SumMetric
 
 import stepwatch as sw
 from tests.conformance.test_hooks import RowCount
@@ -88,3 +89,43 @@ def test_resume_on_two_ranks(host, tmp_path):
 def test_a_finished_run_resumes_without_an_error(host, tmp_path):
     run(host, _job(save=(tmp_path, 6), max_steps=6))
     assert run(host, _job(resume=tmp_path, max_steps=6)).column("train/loss") == []
+
+
+class MakesItsMetricLate(RowCount):
+    def __init__(self):
+        sw.Callback.__init__(self)
+
+    def on_train_start(self, state):
+        self.rows = SumMetric()
+
+
+class Correlation(sw.Callback):
+    """Its metric's states do not say how to merge."""
+
+    def __init__(self):
+        super().__init__()
+        self.correlation = PearsonCorrCoef()
+
+    def on_microbatch_end(self, state):
+        if state.epoch == 2:
+            self.correlation.update(state.batch["x"][:, 0].float(), state.batch["y"].float())
+
+
+def _save_on_a_rank(rank, folders):
+    for folder, step in zip(folders, (2, 4), strict=True):
+        callbacks = [MakesItsMetricLate(), Correlation()]
+        loader = Resumable(make_batches([2, 3, 4]), step % 3)
+        run("loop", Job(loader, callbacks, epochs=2, save=(folder, step)))
+
+
+def test_resuming_on_fewer_ranks_merges_what_it_can(tmp_path):
+    folders = [tmp_path / "unused", tmp_path / "used"]
+    for folder in folders:
+        folder.mkdir()
+    on_ranks(2, _save_on_a_rank, folders)
+    job = Job(Resumable(make_batches([2, 3, 4]), 0), [MakesItsMetricLate(), Correlation()])
+    job.resume = folders[0]
+    assert run("loop", job).column("train/rows") == [2 * (2 + 3) + 4]
+    job.resume = folders[1]
+    with pytest.raises(ValueError, match="PearsonCorrCoef does not say how to merge"):
+        run("loop", job)

@@ -1,6 +1,9 @@
 """Runs a `Job` under the real Hugging Face Trainer."""
 
+import atexit
+import gc
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -16,7 +19,15 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
+@cache
+def _spare_imports_from_collection():
+    """Each `train()` collects garbage, and a walk over all modules is nine tenths of a tiny run."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Or triton reports leaks.
+
+
 def quiet_arguments(folder, kind=TrainingArguments, **options):
+    _spare_imports_from_collection()
     defaults = {
         "use_cpu": True,
         "report_to": "none",

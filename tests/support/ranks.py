@@ -21,6 +21,10 @@ _CONTEXT.set_forkserver_preload(
         "pytest",
         "stepwatch._public",
         "tests.support.hosts",
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.llama.modeling_llama",
+        "hypothesis",
+        "tests.support.warm",
     ]
 )
 

@@ -1,5 +1,6 @@
 """One run: it takes an adapter's events, and gives callbacks their hooks in a fixed order."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from stepwatch.core.loss import misuse
 from stepwatch.core.loss.book import LossBook
 from stepwatch.core.metric_states import TRAIN, MetricStates
 from stepwatch.core.names import unwrapped
+from stepwatch.core.padding import describe_repeats
 from stepwatch.core.progress import Microbatch, Pass, Phase
 from stepwatch.core.ranks import Ranks
 from stepwatch.core.reports.logbook import Logbook
@@ -62,6 +64,7 @@ class Run:
         self.dispatcher = Dispatcher(self, settings.callbacks)
         self.intake = Intake(self)
         self._last_phase: Phase = "train" if setup.training else "eval"
+        self._warned: set[str] = set()
 
     @outside_inference_mode()
     def start(self, saved: checkpoint.Checkpoint | None = None) -> None:
@@ -270,6 +273,8 @@ class Run:
         self.taps.set_gates()
         self._switch_metrics()
         self.publisher.report(f"the end of {current.phase} epoch {self.state.epoch}")
+        if repeats := describe_repeats(current):
+            self.warn_once(repeats)
 
     def state_dict(self) -> checkpoint.Checkpoint:
         """Report, and return the state of all ranks. Every rank must call it."""
@@ -312,6 +317,12 @@ class Run:
                 wind_down(self, error)
             finally:
                 self._close()
+
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        """Warn, unless this run has given this warning, or one on this topic."""
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=2)
 
     def _close(self) -> None:
         self.closed = True

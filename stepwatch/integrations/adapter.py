@@ -1,7 +1,6 @@
 """What all adapters share: their arguments, and the beginning and end of a run."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,6 @@ from stepwatch.core.callback import Callback, Row
 from stepwatch.core.checkpoint import Checkpoint
 from stepwatch.core.dispatch import claims_of
 from stepwatch.core.graph_plan import GraphPlan
-from stepwatch.core.padding import describe_repeats
-from stepwatch.core.patches import wrap_method
 from stepwatch.core.reports.reporter import Sink
 from stepwatch.core.run import Run
 from stepwatch.core.schedule import at_least_one
@@ -70,7 +67,6 @@ class Adapter:
         self._run: Run | None = None
         self._loaded: Checkpoint | None = None  # For the next run.
         self._last_state: Checkpoint | None = None  # Of the last run.
-        self._warned: set[str] = set()
 
     def state_dict(self) -> dict[str, Any]:
         """Report, and return the state of all ranks. During a run, every rank must call it."""
@@ -106,16 +102,8 @@ class Adapter:
         setup.sinks = [*sinks, *mirrors]
         saved, self._loaded, self._last_state = self._loaded, None, None
         self._run = Run(self._settings, setup)
-        wrap_method(self._run.cleanup, self._run, "end_pass", self._end_pass_and_check_sampler)
         self._run.start(saved)
         return self._run
-
-    def _end_pass_and_check_sampler(self, end_pass: Callable[[], None]) -> None:
-        current = self._running().passes[-1]
-        end_pass()
-        if (repeats := describe_repeats(current)) and repeats not in self._warned:
-            self._warned.add(repeats)
-            warnings.warn(repeats, stacklevel=3)
 
     def _finish(self) -> None:
         try:

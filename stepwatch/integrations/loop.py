@@ -52,7 +52,8 @@ class LoopAdapter(Adapter):
         model: The model, with its DDP, FSDP or compile wrappers.
         optimizer: One or several. Leave it out to only evaluate or predict.
         scaler: The `GradScaler`, if there is one.
-        **options: `report_every`, `sinks`, `layouts`, `data_parallel_group` and `graphs`.
+        **options: `report_every`, `sinks`, `layouts`, `data_parallel_group`, `graphs` and
+            `failure_file`.
 
     Example:
         >>> import torch

@@ -6,7 +6,6 @@ steps: it keeps fp16 gradients in range, and changes no bit of wider ones.
 """
 
 import math
-import warnings
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -56,7 +55,6 @@ class LossBook:
         self._last_task = -1
         self._returned: Call | None = None  # The host's loss, while its backward pass is awaited.
         self._calls_in_returned = 0
-        self._warned: set[str] = set()
 
     def note(self, call: Call, result: Tensor | None, *, hidden: bool) -> None:
         """Hear of a call in the forward pass."""
@@ -134,7 +132,7 @@ class LossBook:
         if not training and calls:
             if loss is not None and microbatch.loss_is_guess:
                 if len(calls) == 1 and calls[0].differs_from(loss):
-                    self._warn_once(misuse.OTHER_SCALAR)
+                    self._run.warn_once(misuse.OTHER_SCALAR)
             elif loss is not None and len(calls) == 1:
                 calls = [calls[0].for_returned(loss)]
             for call in calls:
@@ -160,7 +158,7 @@ class LossBook:
         run = self._run
         if self.scaling is None:
             if self.weighted and (run.window_microbatches > 1 or run.topology.data_size > 1):
-                self._warn_once(misuse.NO_MICROBATCH_LOSS)
+                run.warn_once(misuse.NO_MICROBATCH_LOSS)
             return
         if not self.weighted and run.ranks.size == 1:
             return
@@ -215,7 +213,7 @@ class LossBook:
         if not run.passes:
             if run.window_microbatches and self.scaling:
                 raise RuntimeError(misuse.OUTSIDE_EPOCH)
-            self._warn_once(misuse.OUTSIDE_EPOCH)
+            run.warn_once(misuse.OUTSIDE_EPOCH)
             return False
         return True
 
@@ -258,11 +256,6 @@ class LossBook:
             dist.all_reduce(weight)
         usable = (weight > 0) & (weight < math.inf)
         self._reference.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), 256.0))
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
 
 
 class _Returned(torch.autograd.Function):

@@ -103,6 +103,15 @@ class MetricStates:
             if (state := self._shelved.pop((self._scope, owner, path), None)) is not None:
                 _install(metric, state)
 
+    def catch_up(self) -> None:
+        """Like `adopt`, after a hook that may have made a metric and updated it at once."""
+        if self._shelved and any(scope == self._scope for scope, _, _ in self._shelved):
+            for owner, path, metric in self._metrics():
+                if (self._scope, owner, path) in self._shelved:
+                    so_far = self._scope, _moved(_current(metric), self._device)
+                    self._unmerged.setdefault((owner, path), []).append(so_far)
+            self.adopt()
+
     def switch(self, scope: str) -> None:
         if scope != self._scope:
             for owner, path, metric in self._metrics():
@@ -159,6 +168,8 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricState:
+    if _is_blank(metric, first) or _is_blank(metric, second):
+        return second if _is_blank(metric, first) else first
     merged = first | second
     for name in first.keys() & second.keys():
         pair = [first[name], second[name]]
@@ -170,15 +181,21 @@ def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricSt
         elif callable(reduce):
             concatenates = getattr(reduce, "__name__", "") == "dim_zero_cat"
             merged[name] = reduce(pair if concatenates else torch.stack(pair))
-        elif not all(_is_default(metric, name, each) for each in pair):
+        else:
             raise ValueError(
-                f"The checkpoint comes from more ranks than this run has, and the state {name} of "
-                f"{type(metric).__name__} does not say how to merge. Resume on as many ranks, or "
-                "from the end of an epoch."
+                f"The checkpoint's state {name} of {type(metric).__name__} does not say how to "
+                "merge. Resume from the end of an epoch, or else on as many ranks as saved it, "
+                "with a metric that is made before the first microbatch."
             )
     return merged
 
 
-def _is_default(metric: Metric, name: str, state: Tensor) -> bool:
-    default = metric._defaults[name]
-    return isinstance(default, Tensor) and torch.equal(state.cpu(), default.cpu())
+def _is_blank(metric: Metric, state: MetricState) -> bool:
+    defaults = _own_defaults(metric)
+    return all(name in defaults and _equal(value, defaults[name]) for name, value in state.items())
+
+
+def _equal(value: Any, default: Any) -> bool:
+    if isinstance(value, Tensor):
+        return isinstance(default, Tensor) and torch.equal(value.cpu(), default.cpu())
+    return value == default

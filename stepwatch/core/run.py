@@ -190,6 +190,7 @@ class Run:
         training = self.phase == "train"
         logbook = self.publisher.step_logbook if training else self.passes[-1].logbook
         self.dispatcher.public("on_microbatch_end", logbook, scheduled=training)
+        self.metric_states.catch_up()
 
     def on_backward(self) -> None:
         """Hear that a backward pass has begun, which may be the start of another step."""

@@ -99,6 +99,24 @@ class MakesItsMetricLate(RowCount):
         self.rows = SumMetric()
 
 
+class MakesItsMetricOnFirstUse(RowCount):
+    def __init__(self):
+        sw.Callback.__init__(self)
+
+    def on_microbatch_end(self, state):
+        if not hasattr(self, "rows"):
+            self.rows = SumMetric()
+        super().on_microbatch_end(state)
+
+
+def test_a_metric_that_is_made_on_first_use_resumes(tmp_path):
+    def job(**options):
+        return Job(Resumable(make_batches(SIZES), 2), [MakesItsMetricOnFirstUse()], **options)
+
+    run("loop", job(save=(tmp_path, 2)))
+    assert run("loop", job(resume=tmp_path)).column("train/rows") == [sum(SIZES)]
+
+
 class Correlation(sw.Callback):
     """Its metric's states do not say how to merge."""
 

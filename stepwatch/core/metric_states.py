@@ -86,6 +86,8 @@ class MetricStates:
         self._device = device
         self._scope = TRAIN
         self._shelved: dict[tuple[str, str, str], MetricState] = {}
+        # Further ranks' saved states and their scopes. Only the metric knows how they merge.
+        self._unmerged: dict[tuple[str, str], list[tuple[str, MetricState]]] = {}
         for _, _, metric in self._metrics():
             metric.reset()
         self.adopt()
@@ -95,8 +97,20 @@ class MetricStates:
         for owner, path, metric in self._metrics():
             if metric.device != self._device:
                 metric.to(self._device)
+            for scope, more in self._unmerged.pop((owner, path), ()):
+                key = scope, owner, path
+                self._shelved[key] = _merged(metric, self._shelved.get(key, {}), more)
             if (state := self._shelved.pop((self._scope, owner, path), None)) is not None:
                 _install(metric, state)
+
+    def catch_up(self) -> None:
+        """Like `adopt`, after a hook that may have made a metric and updated it at once."""
+        if self._shelved and any(scope == self._scope for scope, _, _ in self._shelved):
+            for owner, path, metric in self._metrics():
+                if (self._scope, owner, path) in self._shelved:
+                    so_far = self._scope, _moved(_current(metric), self._device)
+                    self._unmerged.setdefault((owner, path), []).append(so_far)
+            self.adopt()
 
     def switch(self, scope: str) -> None:
         if scope != self._scope:
@@ -116,15 +130,12 @@ class MetricStates:
 
     def load(self, owner: str, shares: Sequence[Saved]) -> None:
         """Take over what these ranks saved. There are several if the job has shrunk."""
-        metrics = dict(metrics_of(self._owners[owner]))
         for share in shares:
             for scope, states in share.items():
                 for path, state in states.items():
-                    state = _moved(state, metrics[path].device if path in metrics else self._device)
-                    earlier = self._shelved.get((scope, owner, path))
-                    if earlier is not None and path in metrics:
-                        state = _merged(metrics[path], earlier, state)
-                    self._shelved[scope, owner, path] = state
+                    state = _moved(state, self._device)
+                    if self._shelved.setdefault((scope, owner, path), state) is not state:
+                        self._unmerged.setdefault((owner, path), []).append((scope, state))
         self.adopt()
 
     def _metrics(self) -> Iterator[tuple[str, str, Metric]]:
@@ -157,6 +168,8 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricState:
+    if _is_blank(metric, first) or _is_blank(metric, second):
+        return second if _is_blank(metric, first) else first
     merged = first | second
     for name in first.keys() & second.keys():
         pair = [first[name], second[name]]
@@ -170,8 +183,19 @@ def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricSt
             merged[name] = reduce(pair if concatenates else torch.stack(pair))
         else:
             raise ValueError(
-                f"The checkpoint comes from more ranks than this run has, and the state {name} of "
-                f"{type(metric).__name__} does not say how to merge. Resume on as many ranks, or "
-                "from the end of an epoch."
+                f"The checkpoint's state {name} of {type(metric).__name__} does not say how to "
+                "merge. Resume from the end of an epoch, or else on as many ranks as saved it, "
+                "with a metric that is made before the first microbatch."
             )
     return merged
+
+
+def _is_blank(metric: Metric, state: MetricState) -> bool:
+    defaults = _own_defaults(metric)
+    return all(name in defaults and _equal(value, defaults[name]) for name, value in state.items())
+
+
+def _equal(value: Any, default: Any) -> bool:
+    if isinstance(value, Tensor):
+        return isinstance(default, Tensor) and torch.equal(value.cpu(), default.cpu())
+    return value == default

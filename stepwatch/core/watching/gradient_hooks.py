@@ -46,10 +46,8 @@ def hook_gradient(
     if base is not None and plain and not (base.is_leaf or base.is_nested or base.is_complex()):
         # Once a view is changed in place, as when ReLU(inplace=True) follows a Linear, its hook
         # sees only the uses that came before. The whole gradient is then in that of the base.
-        counter, layout = (
-            tensor if traced else _version_counter(tensor),
-            (base.shape, base.stride()),
-        )
+        counter = tensor if traced else _version_counter(tensor)
+        layout = base.shape, base.stride()
         window = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 
         @compiled_only_inline

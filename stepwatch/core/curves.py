@@ -66,7 +66,8 @@ class Divergence:
     climb cannot drag along as it does a running mean. It has to exceed the tolerance, the noise,
     and a share of all that the series has fallen, so that a wobble near 0 is none.
 
-    A series that rises at once has no such stretch, and is compared with its first value.
+    A series that rises at once has no such stretch, and is compared with its first value. One that
+    lives around 0 has no level to take a share of, and has to leave its earlier range far behind.
     """
 
     def __init__(self, window: int, patience: int, tolerance: float) -> None:
@@ -115,10 +116,14 @@ class Divergence:
         size = min(span, len(earlier))
         stretches = earlier[len(earlier) % size :].reshape(-1, size)
         best = float(_median(stretches).min())
-        rise = float(np.sort(recent)[span // 5]) - best  # Four in five values are at least this.
+        floor = float(np.sort(recent)[span // 5])  # Four in five values are at least this.
+        rise = floor - best
         if rise <= self._tolerance * caution * abs(best):
             return None
         if rise <= _wobble(best, float(_median(_array(self._opening))) - best, caution):
+            return None
+        around_zero = self._opening[0] == 0 or earlier.min() < 0 < earlier.max()
+        if around_zero and not _is_out_of_range(floor, earlier, caution):
             return None
         noise = _noise(earlier, lag=min(span, len(earlier) // 4))
         if rise <= _NOISE_WIDTHS * noise * math.sqrt(caution) or _is_recovering(recent, best):
@@ -128,8 +133,9 @@ class Divergence:
     def _rise_from_first(self, span: int, *, may_recover: bool = False) -> Rise | None:
         """One value may be low by chance, so all later ones must be far above it."""
         since = _array(self._values)[SHORTEST_SPAN:]
-        if len(since) < SHORTEST_SPAN or not self._opening or (first := self._opening[0]) <= 0:
+        if len(since) < SHORTEST_SPAN or min(self._opening, default=0) <= 0:
             return None
+        first = self._opening[0]
         lowest, level = float(since.min()), float(_median(since[-span:]))
         if lowest <= first * max(_TIMES_THE_FIRST, 1 + self._tolerance) or math.isinf(level):
             return None
@@ -148,6 +154,12 @@ def _wobble(best: float, fall: float, caution: float) -> float:
         return 0.0
     share = max(math.sqrt(abs(best) / fall), _LEAST_SHARE_OF_FALL) * caution
     return min(share, _MOST_SHARE_OF_FALL) * fall
+
+
+def _is_out_of_range(value: float, earlier: np.ndarray, caution: float) -> bool:
+    """Whether `value` is above the earlier values by more than they span, outliers apart."""
+    low, high = np.quantile(earlier, [0.05, 0.95])
+    return math.isinf(value) or 0 < (high - low) * math.sqrt(caution) < value - high
 
 
 def _array(values: Iterable[float]) -> np.ndarray:

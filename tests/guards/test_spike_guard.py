@@ -117,6 +117,25 @@ def test_a_healthy_curve_does_not_stop(shape):
         assert (len(rows), error) == (length, None)
 
 
+def wander(t, n):
+    """An autoregressive process that forgets in about 300 steps."""
+    return np.convolve(n, np.exp(-t / 300))[: len(t)]
+
+
+AROUND_ZERO = {
+    "a wander": (wander, 600),
+    "a swell": (lambda t, n: 0.05 * n - np.sin(t / 100), 600),
+    "a penalty that grows from 0": (lambda t, n: 1e-6 * t**1.5 * np.exp(0.1 * n), 200),
+    "0 during a warm-up": (lambda t, n: (t > 30) * (1 + 0.1 * n), 100),
+}
+
+
+@pytest.mark.parametrize(("shape", "length"), AROUND_ZERO.values(), ids=AROUND_ZERO)
+def test_a_loss_around_zero_does_not_stop(shape, length):
+    rows, error = replay(curve(shape, length, seed=4))
+    assert (len(rows), error) == (length, None)
+
+
 # The shape, the length of the job, and the steps between which it has to stop.
 DIVERGING = {
     "jump": (lambda t, n: falling(t) + 0.05 * n + 3 * (t >= 600), 800, 650, 700),
@@ -143,6 +162,8 @@ DIVERGING = {
         1250,
         1300,
     ),
+    "leaves a swell far behind": (lambda t, n: np.sin(t / 30) + 9 * (t >= 200), 300, 240, 270),
+    "turns NaN from 0": (lambda t, n: np.where(t < 30, 0, np.nan), 100, 35, 45),
     "turns NaN": (lambda t, n: np.where(t < 30, 2, np.nan), 100, 35, 45),
     "always NaN": (lambda t, n: np.nan * t, 30, 30, 30),
 }

@@ -14,7 +14,7 @@ from typing import Any
 from stepwatch.callbacks.uneven_data_guard import UnevenDataGuard
 from stepwatch.core.arguments import positive
 from stepwatch.core.builtin import BuiltIn
-from stepwatch.core.errors import GuardError
+from stepwatch.core.errors import GuardError, name_loader
 from stepwatch.core.failure import announce, wind_down
 from stepwatch.core.failure_notice import Notice
 from stepwatch.core.progress import Pass
@@ -23,6 +23,7 @@ from stepwatch.core.reports.reporter import headline
 from stepwatch.core.stalls.blame import STORE_LOST, Blame, blame, vanished
 from stepwatch.core.stalls.pulses import Heard
 from stepwatch.core.stalls.watchdog import STDERR, Position, Watchdog
+from stepwatch.core.timing.pending import pending_training
 
 _WIND_DOWN_PATIENCE = 20.0
 _COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler")
@@ -47,7 +48,8 @@ class StallGuard(BuiltIn):
         timeout: Seconds that one microbatch, or the wait for one, may take.
         first_step_timeout: The same in the first step, in the first batch from each loader, and
             while `torch.compile` works. By default 10 times `timeout`.
-        checkpoint_timeout: The same for a checkpoint. By default 10 times `timeout`.
+        checkpoint_timeout: The same for a checkpoint, and for closing the sinks at the run's end.
+            By default 10 times `timeout`.
 
     Example:
         >>> callback = StallGuard(60, first_step_timeout=1800)
@@ -116,7 +118,9 @@ class StallGuard(BuiltIn):
             self._move("between two batches of the {loader}, {around} step {step}")
 
     def _on_pass_end(self, current: Pass) -> None:
-        if not self._saving:
+        if training := pending_training(self._run.passes):
+            self._move("in step {step}", training)
+        elif not self._saving:
             self._move("at the end of the {loader}, {around} step {step}")
 
     def _on_checkpoint(self) -> None:
@@ -124,6 +128,10 @@ class StallGuard(BuiltIn):
         step = self._run.state.step
         place = f"in the checkpoint after step {step}"
         self._watchdog.move(Position(step, place, self._checkpoint_timeout))
+
+    def _on_run_end(self) -> None:
+        place = "at the run's end, where the sinks are closed"
+        self._watchdog.move(Position(self._run.step, place, self._checkpoint_timeout, ended=True))
 
     def _on_failure(self, error: BaseException) -> None:
         self._failing = True
@@ -144,14 +152,13 @@ class StallGuard(BuiltIn):
         if lines := [STORE_LOST] if pulses.lost else vanished(pulses.listen()).lines:
             error.add_note(f"StallGuard: {' '.join(lines)}")
 
-    def _move(self, place: str) -> None:
+    def _move(self, place: str, current: Pass | None = None) -> None:
         run, self._saving = self._run, False
-        name = run.passes[-1].name if run.passes else None
-        training = run.phase == "train"
-        step = run.step + training
-        loader = f"{run.phase} loader" + (f" {name!r}" if name else "")
-        place = place.format(loader=loader, step=step, around="before" if training else "after")
-        allowance = self._timeout if (run.phase, name) in self._warm else self._first_step_timeout
+        loader = (current.phase, current.name) if current else (run.phase, run.state.loader)
+        training = loader[0] == "train"
+        step, around = run.step + training, "before" if training else "after"
+        place = place.format(loader=name_loader(*loader), step=step, around=around)
+        allowance = self._timeout if loader in self._warm else self._first_step_timeout
         self._watchdog.move(Position(step, place, allowance))
 
     def _excuse(self, innermost: FrameType) -> float:

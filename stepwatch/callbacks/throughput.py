@@ -13,6 +13,7 @@ from stepwatch.core.callback import Row
 from stepwatch.core.loss.book import WEIGHT
 from stepwatch.core.progress import Pass
 from stepwatch.core.schedule import At, Every
+from stepwatch.core.timing.pending import pending_training
 from stepwatch.core.timing.timeline import Activity, Mark, Timeline
 from stepwatch.core.timing.waits import Waits
 from stepwatch.metrics.grouped import Cell
@@ -75,6 +76,7 @@ class Throughput(BuiltIn):
         self._waits = Waits(run, self._timeline)
         self._unread: list[tuple[list[Mark], Tensor]] = []
         self._after_item = False
+        self._pause_hides_work = False  # Nobody says when it ends, and training goes on in it.
         run.cleanup.callback(self._let_go)
         if run.ranks.size > 1 and run.setup.training and not self._schedule.never:
             self._waits.attach()
@@ -107,9 +109,13 @@ class Throughput(BuiltIn):
 
     def _on_checkpoint(self) -> None:
         self._begin(Activity.PAUSED)
+        self._pause_hides_work |= pending_training(self._run.passes) is not None
 
     def _on_pass_end(self, current: Pass) -> None:
         self._begin(Activity.PAUSED)
+        if pending_training(self._run.passes):
+            self._timeline.begin(Activity.WORKING)
+            self._pause_hides_work |= current.abandoned
 
     def _begin(self, activity: Activity) -> None:
         self._after_item = False
@@ -120,10 +126,12 @@ class Throughput(BuiltIn):
         run = self._run
         marks = self._timeline.cut(record_next=self._schedule.due(run.step + 2))
         seen_backward, self._waits.seen_backward = self._waits.seen_backward, False
+        hidden, self._pause_hides_work = self._pause_hides_work, False
         if not marks:
             return {}
         seconds = torch.zeros(run.ranks.size, len(Activity), dtype=torch.float64, device="cpu")
-        self._unread.append((marks, seconds))
+        if not hidden:
+            self._unread.append((marks, seconds))
         if self._timeline.accelerator is None:
             self._before_report()
         flags = [run.loss.weighted or run.loss.plain, seen_backward]
@@ -142,7 +150,7 @@ class Throughput(BuiltIn):
         loading, working, waiting, paused = cells["seconds"].values.unbind(1)
         had_loss, seen_backward = cells["flags"].values.tolist()
         active = loading + working + waiting
-        if not active.all():  # The run failed before the device's events were read.
+        if not active.all():  # A pause hid work, or the run failed before its events were read.
             return {}
         # While one rank writes a checkpoint, the others wait for it in their next step.
         seconds = (active.min() if paused.any() else active.mean()).item()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from stepwatch.core.builtin import BuiltIn
-from stepwatch.core.errors import GuardError, name_ranks
+from stepwatch.core.errors import GuardError, name_loader, name_ranks
 from stepwatch.core.progress import Pass
 from stepwatch.core.sharding.claims import is_dtensor, is_fsdp1
 from stepwatch.core.traffic import collectives_begun
@@ -38,7 +38,7 @@ class UnevenDataGuard(BuiltIn):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # It takes no schedule.
 
     def _start(self) -> None:
         self._watched: dict[int, _Watched] = {}  # By the depth of the pass.
@@ -111,7 +111,7 @@ class UnevenDataGuard(BuiltIn):
     def _raise(self, current: Pass, short: list[int], batches: int, why: str = "") -> NoReturn:
         run = self._run
         batches += current.earlier
-        loader = f"{current.phase} loader" + (f" {current.name!r}" if current.name else "")
+        loader = name_loader(current.phase, current.name)
         if current.phase != "train":
             why = " Each batch takes collectives that need them all."
         raise UnevenDataError(

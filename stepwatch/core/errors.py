@@ -46,6 +46,11 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
 
 
+def name_loader(phase: str, name: str | None) -> str:
+    """Return "train loader", or "eval loader 'wiki'"."""
+    return f"{phase} loader" + (f" {name!r}" if name else "")
+
+
 def listed(items: list[Any], most: int = 8) -> str:
     """Join items into a phrase, cut short after `most`."""
     words = [str(item) for item in items[:most]]

@@ -18,6 +18,7 @@ import stepwatch as sw
 from stepwatch.callbacks import stall_guard
 from stepwatch.core import ranks
 from stepwatch.core.reports import ledger
+from stepwatch.core.stalls import watchdog
 from stepwatch.integrations.lightning import LightningAdapter
 from stepwatch.integrations.loop import LoopAdapter
 from tests.support import hosts
@@ -351,6 +352,27 @@ def test_first_steps_evaluation_checkpoints_and_recompiling_raise_no_alarm(tmp_p
     assert on_ranks(2, slow_but_healthy, tmp_path) == [5, 5]
 
 
+class SlowToClose(sw.MemorySink):
+    def close(self):
+        time.sleep(SLOW)
+
+
+def evaluate_first_and_close_slowly(rank):
+    model, sink = make_model(), SlowToClose()
+    optimizer, callbacks = sgd(model), [sw.MicrobatchLoss(), sw.StallGuard(TIMEOUT, **ALLOWANCES)]
+    with LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[sink]) as loop:
+        for batch in loop.epoch(make_batches([3])):
+            list(loop.epoch([batch], phase="eval"))
+            time.sleep(SLOW)
+            weighted(model, batch).backward()
+            optimizer.step()
+    return sink.rows[0]["step"]
+
+
+def test_a_first_step_behind_an_evaluation_and_a_sink_that_drains_raise_no_alarm():
+    assert on_ranks(1, evaluate_first_and_close_slowly) == [1]
+
+
 def stuck_at_once(rank):
     in_loop(lambda *_: sleep_for_ever(), sw.StallGuard(3000, first_step_timeout=TIMEOUT))
 
@@ -373,8 +395,9 @@ def test_no_thread_outlives_a_run(host):
 
 
 def linger(rank):
-    in_loop(lambda *_: None, sw.StallGuard(0.5, first_step_timeout=60))
-    time.sleep(5)
+    watchdog.SILENCE = 0.25  # The timer is set for twice this beyond the allowance.
+    in_loop(lambda *_: None, sw.StallGuard(0.5, first_step_timeout=60, checkpoint_timeout=1))
+    time.sleep(2)
     return "alive"
 
 

@@ -1,4 +1,6 @@
 import time
+from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
@@ -100,6 +102,37 @@ def test_lightnings_validation_prefetch_and_bare_weights_are_left_out(clock, tmp
     pl.Trainer(callbacks=[adapter, saver], max_epochs=1, **options).fit(Module(job), job.loader)
     assert job.column("throughput/steps_per_second") == [1 / 4] * 8
     assert job.column("throughput/data_wait_share") == [1 / 4] * 8
+
+
+def evaluate(loop, clock, *, breaks=False):
+    for _ in loop.epoch(range(2), phase="eval"):
+        clock.advance(100)
+        if breaks:
+            break
+
+
+def save(loop, clock):
+    loop.state_dict()
+    clock.advance(1000)
+
+
+@pytest.mark.parametrize(
+    ("pause", "steps"),
+    [(evaluate, [1, 2, 3]), (partial(evaluate, breaks=True), [1, 3]), (save, [1, 3])],
+    ids=["evaluation", "evaluation with a break", "checkpoint"],
+)
+def test_a_pause_at_the_top_of_the_loop_does_not_take_the_steps_work_with_it(clock, pause, steps):
+    job, sink = timed_job(clock, sw.Throughput()), sw.MemorySink()
+    optimizer = sgd(job.model)
+    with LoopAdapter(job.callbacks, model=job.model, optimizer=optimizer, sinks=[sink]) as loop:
+        for step, batch in enumerate(loop.epoch(islice(job.loader, 3)), 1):
+            if step == 2:
+                pause(loop, clock)
+            job.loss(job.model, batch).backward()
+            optimizer.step()
+    key = "throughput/steps_per_second"
+    rates = {row["step"]: row[key] for row in sink.rows if key in row}
+    assert rates == dict.fromkeys(steps, 1 / 4)
 
 
 def test_only_due_steps_are_measured(clock):

@@ -1,14 +1,13 @@
 """Stops a run that has no data."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from stepwatch.core.builtin import BuiltIn
-from stepwatch.core.errors import GuardError, listed, name_ranks
+from stepwatch.core.errors import GuardError, listed, name_loader, name_ranks
 from stepwatch.core.progress import Pass, Phase
 from stepwatch.core.schedule import at_least_one
 
@@ -89,7 +88,7 @@ class EmptyDataloaderGuard(BuiltIn):
 
     def _call_roll(self, current: Pass) -> None:
         run, phase = self._run, current.phase
-        loader = _describe(phase, current.name)
+        loader = name_loader(phase, current.name)
         empty, cause = _find_empty_ranks(run, loader, current.loader, not current.microbatches)
         if not empty:
             return
@@ -110,17 +109,18 @@ def refuse_loaders_empty_on_some_ranks(
 ) -> None:
     """Raise on all ranks if one of these named loaders has length 0 on some of them only."""
     for name, loader in loaders:
-        is_empty = False
-        with suppress(TypeError, NotImplementedError):
-            is_empty = len(loader) == 0
-        described = _describe(phase, name)
-        empty, cause = _find_empty_ranks(run, described, loader, is_empty)
+        described = name_loader(phase, name)
+        empty, cause = _find_empty_ranks(run, described, loader, _length(loader) == 0)
         if 0 < len(empty) < run.ranks.size:
             raise _error(run, phase, described, empty, cause, [run.state.epoch])
 
 
-def _describe(phase: Phase, name: str | None) -> str:
-    return f"{phase} loader" + (f" {name!r}" if name else "")
+def _length(items: Any) -> int | None:
+    """A wrapper may have `__len__` although what it wraps has no length."""
+    try:
+        return len(items)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _find_empty_ranks(
@@ -152,30 +152,30 @@ def _error(
 
 
 def _likely_cause(loader: Any) -> str:
+    loader = getattr(loader, "iterable", loader)  # Behind a progress bar.
     if isinstance(loader, Iterator):
         return (
             "It is an iterator or generator, which can be read only once, and is empty or used "
             "up. Pass something that can be iterated again, such as a list or a DataLoader."
         )
     dataset = getattr(loader, "dataset", loader)
-    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+    if isinstance(dataset, IterableDataset) or (rows := _length(dataset)) is None:
         drops = ", and drop_last=True drops a short batch" * getattr(loader, "drop_last", False)
         return (
             f"Its iterable yielded nothing{drops}. Check its source, its filters and its split "
             "over ranks, and that __iter__ starts anew each time."
         )
-    if not len(dataset):
+    if not rows:
         return "Its dataset has 0 rows. Check its path, its split and its filters."
-    return _why_no_batch(loader, len(dataset))
+    return _why_no_batch(loader, rows)
 
 
 def _why_no_batch(loader: Iterable[Any], rows: int) -> str:
     batches = getattr(loader, "batch_sampler", None) if isinstance(loader, DataLoader) else None
     batches = getattr(batches, "batch_sampler", batches)  # Behind a host's own sampler.
-    sampler = getattr(batches, "sampler", None)
-    own = len(sampler) if isinstance(sampler, Sized) else rows
+    own = _length(getattr(batches, "sampler", None))
     has = f"Its dataset has {rows} row{'s' * (rows != 1)}"
-    has += f", {own} of them for this rank" * (own != rows)
+    has += f", {own} of them for this rank" * (own not in (None, rows))
     size = getattr(batches, "batch_size", None)
     if getattr(batches, "drop_last", False) and size:
         return (

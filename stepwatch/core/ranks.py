@@ -41,7 +41,7 @@ class Ranks:
         self._tripped: GuardError | None = None
         self._checkpoints = 0
         if self.size > 1:
-            self._group = dist.new_group(backend="gloo")
+            self._group = dist.new_group(backend="gloo", timeout=group_timeout())
             self.store = dist.distributed_c10d._get_process_group_store(self._group)
 
     def close(self) -> None:
@@ -179,6 +179,16 @@ def wait_until(condition: Callable[[], bool], patience: float, pause: float = 0.
             return False
         time.sleep(pause)
     return True
+
+
+def group_timeout() -> timedelta:
+    """Wait as long as the job's own group would, since a new group does not inherit that."""
+    world: Any = dist.group.WORLD
+    timeouts = [dist.distributed_c10d.default_pg_timeout]
+    for device in world._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend tells.
+            timeouts.append(world._get_backend(device).options._timeout)
+    return max(timeouts)
 
 
 def destroy_group(group: Any) -> None:

@@ -3,17 +3,23 @@ import math
 import os
 import subprocess
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 import stepwatch as sw
+from stepwatch.core import ranks
+from stepwatch.integrations.loop import LoopAdapter
 from tests.support import hosts
 from tests.support.jobs import Job, make_batches
-from tests.support.ranks import outcomes
+from tests.support.ranks import on_ranks, outcomes
 
 
 class Trip(sw.Callback):
@@ -110,6 +116,9 @@ def test_the_annotation_is_one_escaped_line(in_actions, monkeypatch, capsys):
 
 
 def _fail_on_rank_1(rank, host, error, folder):
+    ranks._UNANIMITY_PATIENCE = 0.05  # Rank 0 will not trip.
+    if not isinstance(error, sw.GuardError):
+        ranks._LAST_WORDS_PATIENCE = 0.5  # Nor will it answer.
     hosts.run(host, failing_job(error, folder / f"{rank}.json", rank=1))
 
 
@@ -130,14 +139,51 @@ def test_the_file_has_the_first_cause_and_not_its_echo(tmp_path):
         assert (found["message"], found["step"], found["rank"]) == ("Disk full.", 3, 1)
 
 
+def _arrive_late(rank):
+    """The job's own group waits for two minutes, and torch's default is now far less."""
+    dist.distributed_c10d.default_pg_timeout = timedelta(seconds=0.2)
+    with LoopAdapter([sw.EmptyDataloaderGuard()], model=torch.nn.Linear(1, 1)) as loop:
+        time.sleep(0.6 * rank)
+        return list(loop.epoch([7], phase="eval"))
+
+
+def test_ranks_wait_for_each_other_as_long_as_the_jobs_own_timeout_allows():
+    assert on_ranks(2, _arrive_late) == [[7], [7]]
+
+
+@pytest.mark.parametrize(
+    ("loader", "cause"),
+    [
+        (DataLoader(range(3), batch_size=4, drop_last=True), "3 rows, with batch_size=4"),
+        ((batch for batch in ()), "can be read only once"),
+    ],
+    ids=["drop_last", "generator"],
+)
+def test_an_empty_loader_is_explained_behind_a_progress_bar(loader, cause):
+    loop = LoopAdapter([sw.EmptyDataloaderGuard()], model=torch.nn.Linear(1, 1))
+    with pytest.raises(sw.EmptyDataloaderError, match=cause), loop:
+        list(loop.epoch(tqdm(loader, disable=True), phase="eval"))
+
+
+# The ranks share their imports, and each ends as an interpreter does on an uncaught error.
 SCRIPT = """
-import sys
+import os, signal, sys
 import torch
 import torch.distributed as dist
 import stepwatch as sw
 from stepwatch.integrations.loop import LoopAdapter
 
-rank, folder = int(sys.argv[1]), sys.argv[2]
+folder = sys.argv[1]
+for rank in range(2):
+    if not os.fork():
+        break
+else:
+    print(*(os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(2)), flush=True)
+    os._exit(0)
+signal.alarm(180)
+log = os.open(f"{folder}/log{rank}", os.O_WRONLY | os.O_CREAT)
+os.dup2(log, 1)
+os.dup2(log, 2)
 dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 optimizer = torch.optim.SGD(model.parameters())
@@ -151,23 +197,14 @@ with LoopAdapter([sw.MicrobatchLoss(), sw.NonFiniteGuard()], **options) as loop:
 
 
 def test_every_rank_exits_with_an_error_code_and_one_annotates(tmp_path):
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", SCRIPT, str(rank), tmp_path],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"GITHUB_ACTIONS": "true"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        outputs = [process.communicate(timeout=180)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [1, 1]
+    codes = subprocess.check_output(
+        [sys.executable, "-c", SCRIPT, tmp_path],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"GITHUB_ACTIONS": "true", "STEPWATCH_KERNEL": "portable"},
+        text=True,
+    )
+    outputs = [(tmp_path / f"log{rank}").read_text() for rank in range(2)]
+    assert codes.split() == ["1", "1"]
     assert all("NonFiniteError: the loss is nan at step 2" in output for output in outputs)
     title = "\n::error title=NonFiniteError at step 2 on rank 1::"
     assert [output.count(title) for output in outputs] == [1, 0]

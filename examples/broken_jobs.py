@@ -86,7 +86,8 @@ def run_rank(fault, rank, size, folder):
         sys.exit("\n".join([f"{type(error).__name__}: {error}", *notes]))
 
 
-def show(fault, context):
+def show(fault):
+    context = multiprocessing.get_context("fork")  # The ranks then have nothing left to import.
     size, story = FAULTS[fault]
     print(f"\n=== {fault}: {story}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -105,7 +106,5 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - FAULTS.keys():
         sys.exit(f"There is no fault {min(unknown)!r}. Choose from {', '.join(FAULTS)}.")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "stepwatch"])  # Import them only once.
     for fault in sys.argv[1:] or FAULTS:
-        show(fault, context)
+        show(fault)

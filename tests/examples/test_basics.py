@@ -69,13 +69,20 @@ def test_a_host_prints_the_values_of_the_joined_batches(name, capsys):
     assert_prints_the_joined_batches(capsys.readouterr().out)
 
 
-def test_the_plain_loop_needs_no_extra():
-    extras = ["lightning", "pytorch_lightning", "torchtnt", "numba"]
-    program = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({extras}));"
-        f"runpy.run_path({str(EXAMPLES / 'plain_loop.py')!r})"
-    )
-    assert_prints_the_joined_batches(python("-c", program))
+WITHOUT_EXTRAS = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["lightning", "pytorch_lightning", "torchtnt", "numba"]))
+import stepwatch as sw, stepwatch.cli
+assert "torch" not in sys.modules
+import torch
+halve = torch.compile(lambda x: sw.weighted_loss(x, 2), backend="eager", fullgraph=True)
+assert halve(torch.tensor(3.0)) == 1.5
+runpy.run_path(sys.argv[1])
+"""
+
+
+def test_stepwatch_loads_late_even_in_compiled_code_and_the_plain_loop_needs_no_extra():
+    assert_prints_the_joined_batches(python("-c", WITHOUT_EXTRAS, EXAMPLES / "plain_loop.py"))
 
 
 def test_two_ranks_print_the_values_of_the_joined_batches_once():

@@ -19,7 +19,8 @@ EXPECTED = {
 def test_each_broken_job_fails_with_its_own_message(tmp_path):
     output = subprocess.check_output(
         [sys.executable, ROOT / "examples" / "broken_jobs.py"],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        # Each of the eleven ranks would load the fused kernel anew.
+        env=os.environ | {"PYTHONPATH": str(ROOT), "STEPWATCH_KERNEL": "portable"},
         cwd=tmp_path,
         stderr=subprocess.STDOUT,
         text=True,

@@ -1,7 +1,5 @@
 """From a real run, through its log, to the command line."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 from examples import log_a_run
@@ -18,15 +16,3 @@ def test_a_real_log_is_reported_and_compared(tmp_path, monkeypatch, capsys):
     assert "First difference, at step 4" in capsys.readouterr().out
     assert main(["report", "golden.jsonl"]) == 0
     assert "blocks.1" in Path("report.html").read_text()
-
-
-def test_the_command_starts_without_torch_and_compiled_code_can_load_it():
-    code = """
-import sys
-import stepwatch as sw, stepwatch.cli
-assert "torch" not in sys.modules
-import torch
-halve = torch.compile(lambda x: sw.weighted_loss(x, 2), backend="eager", fullgraph=True)
-assert halve(torch.tensor(3.0)) == 1.5
-"""
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])

@@ -32,9 +32,8 @@ class Log:
         database.execute("CREATE TABLE rows (step INTEGER, packed BLOB)")
         database.executemany("INSERT INTO rows VALUES (?, ?)", self._pack_rows())
         database.execute("CREATE INDEX by_step ON rows (step)")
-        self.step_count: int = database.execute("SELECT count(DISTINCT step) FROM rows").fetchone()[
-            0
-        ]
+        counted = database.execute("SELECT count(DISTINCT step) FROM rows")
+        self.step_count: int = counted.fetchone()[0]
 
     def __iter__(self) -> Iterator[Row]:
         rows = self._database.execute("SELECT step, packed FROM rows ORDER BY step, rowid")

@@ -28,7 +28,7 @@ class Capture:
         self.armed = False
         self.call_hook: Callable[[Callback, str], None] | None = None
         self.queues: list[list[Piece]] = []
-        self._device = device
+        self._device, self._on_cuda = device, device.type == "cuda"
         self._flags: dict[Schedule, Tensor] = {}
         self._gates: dict[Schedule, Tensor] = {}
         self._gated = False
@@ -37,9 +37,8 @@ class Capture:
     @property
     def active(self) -> bool:
         """Whether a graph is being captured at this moment."""
-        return RecordedGraph.in_capture or (
-            self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        )
+        on_cuda = self._on_cuda and torch.cuda.is_current_stream_capturing()
+        return on_cuda or RecordedGraph.in_capture
 
     @property
     def in_region(self) -> bool:

@@ -2,6 +2,7 @@
 
 from torch.utils.data import DistributedSampler
 
+from stepwatch.core.errors import name_loader
 from stepwatch.core.progress import Pass
 
 _COUNTED_TWICE = (
@@ -31,5 +32,5 @@ def describe_repeats(current: Pass) -> str | None:
     size = getattr(batches, "batch_size", None) or 1
     if total <= rows or current.microbatches * size < len(sampler):
         return None
-    loader = f"{current.phase} loader" + (f" {current.name!r}" if current.name else "")
+    loader = name_loader(current.phase, current.name)
     return _COUNTED_TWICE.format(loader=loader, rows=rows, total=total, ranks=sampler.num_replicas)

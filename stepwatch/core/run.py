@@ -319,7 +319,7 @@ class Run:
             finally:
                 self._close()
 
-    def warn_once(self, message: str, topic: str | None = None) -> None:
+    def warn_once(self, message: str, *, topic: str | None = None) -> None:
         """Warn, unless this run has given this warning, or one on this topic."""
         if (topic := topic or message) not in self._warned:
             self._warned.add(topic)

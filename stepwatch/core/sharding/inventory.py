@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepwatch.core.errors import name_ranks
 from stepwatch.core.names import NamedModule
-from stepwatch.core.ranks import destroy_group
+from stepwatch.core.ranks import destroy_group, group_timeout
 from stepwatch.core.sharding.claims import Along, Claim, Holding, is_dtensor, is_fsdp1
 from stepwatch.core.sharding.collectives import is_partial, laid_out_like, without_partials
 from stepwatch.core.sharding.declarations import check_declarations, singled_out
@@ -87,7 +87,7 @@ class Inventory:
         sets = sorted({ranks for name in names for ranks in self._replica_sets[name]})
         for ranks in sets:
             if ranks not in self._groups:
-                self._groups[ranks] = dist.new_group(list(ranks))
+                self._groups[ranks] = dist.new_group(list(ranks), timeout=group_timeout())
                 self._run.cleanup.callback(destroy_group, self._groups[ranks])
         return {ranks: self._groups[ranks] for ranks in sets if self._run.ranks.rank in ranks}
 

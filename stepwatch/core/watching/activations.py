@@ -212,9 +212,8 @@ class OutputGradientWatcher(ActivationWatcher):
             found = torch.stack([~mask, mask & sharded]).to(self._run.device)
             doubts = self._doubts_of[module]
             torch.maximum(doubts, found if due is None else found & due, out=doubts)
-        super()._receive(
-            tensor, None if sharded else mask, module
-        )  # One shard's zeros say nothing.
+        # One shard's zeros say nothing.
+        super()._receive(tensor, None if sharded else mask, module)
 
     def _give_up(self) -> None:
         self._received = True

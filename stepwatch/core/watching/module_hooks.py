@@ -30,10 +30,9 @@ def inside_transform() -> bool:
     """Whether this is inside `vmap` or its kin, whose tensors must not get out."""
     inside = torch._C._are_functorch_transforms_active()
     if inside and (run := active.current()) and run.taps.measuring:
-        run.taps.warn_once(
-            "transform",
+        run.warn_once(
             "Module calls and sw.observe() inside a torch.func transform, such as vmap or jacrev, "
-            "cannot be watched. The statistics leave them out.",
+            "cannot be watched. The statistics leave them out."
         )
     return inside
 

@@ -1,6 +1,5 @@
 """Statistics of parameters, their gradients and their updates."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING
@@ -57,7 +56,6 @@ class ParameterWatcher(Watcher):
         self._updated: set[int] | None = None
         self._before: list[Tensor] = []
         self._lacking: list[Shard] = []
-        self._warned = False
 
     def on_gradients(self) -> None:
         if self._source == "param":
@@ -206,12 +204,10 @@ class ParameterWatcher(Watcher):
         unknown = {None, *(self._labels[self._groups[name]] for name in names)}
         for statistic, by_group in values.items():
             values[statistic] = {g: value for g, value in by_group.items() if g not in unknown}
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"The copies of {listed(names, 3)} differ: some ranks have a {self._source} for "
-                "it, and the first does not. Its statistics and the overall ones are left out at "
-                "such steps. Reduce the gradients over all copies before sw.gradients_ready(), "
-                f"or if each rank's tensor is its own, say layouts={{{names[0]!r}: sw.Owned()}}.",
-                stacklevel=2,
-            )
+        self._run.warn_once(
+            f"The copies of {listed(names, 3)} differ: some ranks have a {self._source} for "
+            "it, and the first does not. Its statistics and the overall ones are left out at "
+            "such steps. Reduce the gradients over all copies before sw.gradients_ready(), "
+            f"or if each rank's tensor is its own, say layouts={{{names[0]!r}: sw.Owned()}}.",
+            topic=f"lacking {self._source}",
+        )

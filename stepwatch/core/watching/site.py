@@ -174,10 +174,10 @@ class Site:
     def _give_up(self, cause: str, mend: str) -> None:
         for listener in self._wanted("output_grad"):
             listener.give_up()
-            self._run.taps.warn_once(
-                cause,
+            self._run.warn_once(
                 f"{self.name or 'The model'} {cause}. The keys of output_grad are left out of such "
                 f"steps. {mend}",
+                topic=cause,
             )
 
 

@@ -1,6 +1,5 @@
 """Shows the tensors of a forward or backward pass to whoever watches them."""
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -87,7 +86,6 @@ class Taps:
         self._offered: set[str] = set()
         self._grouped: set[str] = set()
         self._listeners: dict[str, list[Listener]] = defaultdict(list)
-        self._warned: set[str] = set()
         self._trains_in_eval_mode = False
         # For each step with a call outside its microbatches, the backward pass before that call.
         self._early: dict[int, int] = {}
@@ -130,19 +128,14 @@ class Taps:
         """Whether a forward pass of this step went unmeasured, which it warns of."""
         run, latest = self._run, self._run.gradients.last_backward
         if missed := self._early.get(run.step, latest) != latest:
-            self.warn_once(
-                "missed",
+            run.warn_once(
                 f"In step {run.step + 1}, a forward pass of the training followed an optimizer "
                 "step, an evaluation or a checkpoint within one item of the loader, where it "
                 "cannot be watched. The keys of activations and routers are left out of such "
                 "steps. Make each microbatch an item of its own.",
+                topic="missed",
             )
         return missed
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, stacklevel=2)
 
     def warn_of_aliases(self, groups: Mapping[str, str | None]) -> None:
         """Warn if a module has names that `groups` tells apart, since its hooks cannot."""
@@ -151,11 +144,11 @@ class Taps:
             names[id(entry.module)].append(entry.name)
         for aliases in names.values():
             if len({(name in groups, groups.get(name)) for name in aliases}) > 1:
-                self.warn_once(
-                    "aliases",
+                self._run.warn_once(
                     f"{listed(aliases)} are one module, whose calls cannot be told apart: all of "
                     f"them count under {next(name for name in aliases if name in groups)}. Give "
                     "each place a module of its own, or put all these names in one group.",
+                    topic="aliases",
                 )
 
     def host_may_capture(self, module: str | None) -> bool:

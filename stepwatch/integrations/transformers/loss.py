@@ -4,7 +4,6 @@ Nothing says what that is. It may be a `weighted_loss`, a mean, or a share of th
 sum divided by the `num_items_in_batch` that the Trainer passed in.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -61,7 +60,7 @@ class TrainerLoss:
         from_model = self._weighs and not trainer.compute_loss_func
         self._stock = from_model and self._stock_head and self._stock_method
         self._observer = LossObserver(run.cleanup) if from_model and head is not None else None
-        self._warned = self.computed = False
+        self.computed = False
         self.logged_share: Tensor | float = 1.0
         if self._weighs and self._known_head:
             smoothed = from_model and trainer.label_smoother is not None
@@ -164,9 +163,8 @@ class TrainerLoss:
     def _warn_of_plain_mean(self) -> None:
         trainer = self._trainer
         joins = self._window > 1 or trainer.args.world_size > 1
-        if self._weighs and joins and self._run.phase == "train" and not self._warned:
-            self._warned = True
-            warnings.warn(_PLAIN_MEAN.format(model=type(self._run.model).__name__), stacklevel=2)
+        if self._weighs and joins and self._run.phase == "train":
+            self._run.warn_once(_PLAIN_MEAN.format(model=type(self._run.model).__name__))
 
     def take_mean(self, loss: Tensor, inputs: Any) -> None:
         """Take the loss of an evaluation step that went around `compute_loss`."""

@@ -42,7 +42,9 @@ class TensorBoardStore:
 def read_scalars(directory):
     events = EventAccumulator(str(directory), size_guidance={"scalars": 0}).Reload()
     tags = events.Tags()["scalars"]
-    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
+    # Files of one second are read in the order of their names, where writer 10 precedes writer 9.
+    written = {tag: sorted(events.Scalars(tag), key=lambda event: event.wall_time) for tag in tags}
+    return {tag: [(event.step, event.value) for event in written[tag]] for tag in tags}
 
 
 class WandbStore:

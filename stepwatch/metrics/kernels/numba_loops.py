@@ -4,18 +4,23 @@ numba renews its cache only when this file changes, so nothing here is imported 
 """
 
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
+from numba.core import cgutils
 
 # To mypy an intrinsic would keep its first argument, which numba supplies.
 intrinsic: Any = extending.intrinsic
 
 _PIECE = 2**18  # elements that one thread takes at a time, at most
 _FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64 = range(4)
+_SIZES = (4, 2, 2, 8)  # of an element in each format
+_LANES = 8  # More would not fit AVX2's registers.
+_READ_AHEAD = 2048  # bytes
 
 
 def _compiled(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -45,79 +50,130 @@ def _fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
     return types.int64(counter, types.int64), generate
 
 
-def _vectorizable(name: str) -> Any:
-    """Make a `max` or `min` that LLVM can vectorize, and whose result is void after a NaN."""
+class _Vectors:
+    """Emits LLVM's instructions for vectors of so many lanes."""
 
-    @intrinsic
-    def extreme(_: Any, a: Any, b: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            kind = arguments[0].type
-            function = builder.module.declare_intrinsic(
-                name, [kind], ir.FunctionType(kind, [kind, kind])
+    def __init__(self, builder: Any, lanes: int) -> None:
+        self.emit = builder
+        self.int16, self.int32 = (ir.VectorType(ir.IntType(bits), lanes) for bits in (16, 32))
+        self.float32 = ir.VectorType(ir.FloatType(), lanes)
+        self.float64 = ir.VectorType(ir.DoubleType(), lanes)
+        self._suffix = f"v{lanes}f64"
+
+    def load(self, address: Any, form: int) -> Any:
+        """Return the values at `address`, as float32 unless they are float64."""
+        stored = {_FLOAT32: self.float32, _FLOAT64: self.float64}.get(form, self.int16)
+        values = self.emit.load(self.emit.inttoptr(address, stored.as_pointer()), align=1)
+        if stored is not self.int16:
+            return values
+        bits = self.emit.zext(values, self.int32)
+        bits = self.emit.shl(bits, self.int32(16)) if form == _BFLOAT16 else self._widen_half(bits)
+        return self.emit.bitcast(bits, self.float32)
+
+    def wide(self, values: Any) -> Any:
+        if values.type == self.int32:
+            return self.emit.sitofp(values, self.float64)
+        return self.emit.fpext(values, self.float64)
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Call an intrinsic that takes a float64 vector."""
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(
+            self.emit.module, signature, f"llvm.{name}.{self._suffix}"
+        )
+        return self.emit.call(function, arguments, fastmath=("reassoc",))
+
+    def prefetch(self, address: Any) -> None:
+        pointer, flag = self.emit.inttoptr(address, cgutils.voidptr_t), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+        function = self.emit.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
+        self.emit.call(function, [pointer, flag(0), flag(3), flag(1)])  # data, to read soon
+
+    def _widen_half(self, bits: Any) -> Any:
+        # By hand, because LLVM's conversion needs a runtime library on CPUs with no instruction.
+        emit, number = self.emit, self.int32
+        magnitude = emit.and_(bits, number(0x7FFF))
+        sign = emit.shl(emit.xor(bits, magnitude), number(16))
+        finite = emit.icmp_signed("<", magnitude, number(0x7C00))
+        rebias = emit.select(finite, number(112 << 23), number(224 << 23))
+        normal = emit.add(emit.shl(magnitude, number(13)), rebias)
+        tiny = emit.fmul(emit.sitofp(magnitude, self.float32), self.float32(2.0**-24))
+        is_tiny = emit.icmp_signed("<", magnitude, number(0x400))
+        return emit.or_(emit.select(is_tiny, emit.bitcast(tiny, number), normal), sign)
+
+
+def _scanner(form: int, lanes: int) -> Any:
+    """Make `scan(address, vectors)`: their sum, absolute sum, square sum, zeros, max and min.
+
+    The extremes are void after a NaN. The vectors are spelt out because LLVM would choose four
+    lanes on AVX2, and then each addition waits for the last, at half the speed of the memory.
+    """
+
+    def generate(context: Any, emit: Any, signature: Any, arguments: Any) -> Any:
+        start, count = arguments
+        vectors, word = _Vectors(emit, lanes), start.type
+        narrow, wide = vectors.float64 if form == _FLOAT64 else vectors.float32, vectors.float64
+        starts = wide(0.0), wide(0.0), wide(0.0), vectors.int32(0), narrow(-inf), narrow(inf)
+        cells = [cgutils.alloca_once_value(emit, value) for value in starts]
+        with cgutils.for_range(emit, count) as loop:
+            address = emit.add(start, emit.mul(loop.index, word(lanes * _SIZES[form])))
+            vectors.prefetch(emit.add(address, word(_READ_AHEAD)))
+            x = vectors.load(address, form)
+            wide_x = vectors.wide(x)
+            total, absolute, squares, zeros, high, low = map(emit.load, cells)
+            updated = (
+                emit.fadd(total, wide_x),
+                emit.fadd(absolute, vectors.call("fabs", wide, wide_x)),
+                vectors.call("fmuladd", wide, wide_x, wide_x, squares),
+                emit.add(zeros, emit.zext(emit.fcmp_ordered("==", x, narrow(0.0)), vectors.int32)),
+                emit.select(emit.fcmp_ordered(">", high, x), high, x),
+                emit.select(emit.fcmp_ordered("<", low, x), low, x),
             )
-            return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+            for value, cell in zip(updated, cells, strict=True):
+                emit.store(value, cell)
+        *sums, high, low = (vectors.wide(emit.load(cell)) for cell in cells)
+        scalar = ir.DoubleType()
+        results = [
+            *(vectors.call("vector.reduce.fadd", scalar, scalar(0.0), each) for each in sums),
+            vectors.call("vector.reduce.fmax", scalar, high),
+            vectors.call("vector.reduce.fmin", scalar, low),
+        ]
+        return context.make_tuple(emit, signature.return_type, results)
 
-        return a(a, a), generate
+    def scan(_: Any, address: Any, vectors: Any) -> Any:
+        return types.UniTuple(types.float64, 6)(types.int64, types.int64), generate
 
-    return extreme
-
-
-_larger, _smaller = _vectorizable("llvm.maxnum"), _vectorizable("llvm.minnum")
-
-
-@numba.njit(inline="always")
-def _as_it_is(value: Any) -> Any:
-    return value
-
-
-@numba.njit(inline="always")
-def _from_bfloat16(bits: Any) -> Any:
-    return np.uint32(bits << 16).view(np.float32)
+    return intrinsic(scan)
 
 
-@numba.njit(inline="always")
-def _from_float16(bits: Any) -> Any:
-    # By hand, because LLVM's conversion needs a runtime library on CPUs that lack the instruction.
-    magnitude = np.int32(bits & 0x7FFF)
-    rebias = 224 << 23 if magnitude >= 0x7C00 else 112 << 23
-    normal = np.int32((magnitude << 13) + rebias).view(np.float32)
-    value = np.float32(magnitude) * np.float32(2.0**-24) if magnitude < 0x400 else normal
-    return -value if bits & 0x8000 else value
+def _reader(form: int, bits: Any, exponent: int) -> Any:
+    """Make the loop that fills a row from a piece in one format, whose `exponent` is a mask."""
+    scan, scan_singly, size = _scanner(form, _LANES), _scanner(form, 1), _SIZES[form]
 
-
-def _reader(storage: Any, decode: Any) -> Any:
-    """Make the loop that fills a row from a piece in one format."""
-
-    # Sums may be reordered, so that they vectorize, but NaN and inf keep their meaning.
-    @numba.njit(fastmath={"reassoc", "contract"})
+    @numba.njit
     def read(address: int, count: int, row: Any) -> None:
-        stored = numba.carray(_pointer(address), count, storage)
-        total = absolute = squares = 0.0
-        zeros = nonfinite = np.int32(0)
-        high = low = decode(stored[0])
-        for i in range(count):
-            value = decode(stored[i])
-            wide = np.float64(value)
-            total += wide
-            absolute += abs(wide)
-            squares += wide * wide
-            zeros = np.int32(zeros + (value == 0))
-            high, low = _larger(high, value), _smaller(low, value)
-        if not np.isfinite(absolute):  # rare, so the loop above does not pay for it
+        left = count % _LANES
+        most = scan(address, count // _LANES)
+        rest = scan_singly(address + (count - left) * size, left)
+        row[0] = count
+        for column in range(4):
+            row[1 + column] = most[column] + rest[column]
+        row[5], row[6], row[7] = 0, max(most[4], rest[4]), -min(most[5], rest[5])
+        if not np.isfinite(row[2]):  # rare, so the scan does not pay for it
+            stored, nonfinite = numba.carray(_pointer(address), count, bits), 0
             for i in range(count):
-                nonfinite = np.int32(nonfinite + (not np.isfinite(decode(stored[i]))))
-        row[0], row[1], row[2], row[3] = count, total, absolute, squares
-        row[4], row[5] = zeros, nonfinite
-        row[6] = np.nan if np.isnan(absolute) else high
-        row[7] = np.nan if np.isnan(absolute) else -low
+                nonfinite += stored[i] & exponent == exponent
+            row[5] = nonfinite
+            if np.isnan(row[2]):
+                row[6] = row[7] = np.nan
 
     return read
 
 
-_read_float32 = _reader(np.float32, _as_it_is)
-_read_bfloat16 = _reader(np.uint16, _from_bfloat16)
-_read_float16 = _reader(np.uint16, _from_float16)
-_read_float64 = _reader(np.float64, _as_it_is)
+_read_float32 = _reader(_FLOAT32, np.int32, 0xFF << 23)
+_read_bfloat16 = _reader(_BFLOAT16, np.int16, 0xFF << 7)
+_read_float16 = _reader(_FLOAT16, np.int16, 0x1F << 10)
+_read_float64 = _reader(_FLOAT64, np.int64, 0x7FF << 52)
 
 
 @_compiled("int64[:, ::1](int64[:, ::1])")
@@ -130,9 +186,8 @@ def cut(spans: Any) -> Any:
     piece = 0
     for span in range(spans.shape[1]):
         address, count, form = spans[0, span], spans[1, span], spans[2, span]
-        itemsize = 4 if form == _FLOAT32 else 8 if form == _FLOAT64 else 2
         for start in range(0, count, _PIECE):
-            pieces[piece, 0], pieces[piece, 1] = span, address + start * itemsize
+            pieces[piece, 0], pieces[piece, 1] = span, address + start * _SIZES[form]
             pieces[piece, 2], pieces[piece, 3] = min(_PIECE, count - start), form
             piece += 1
     return pieces

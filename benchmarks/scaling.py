@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 
 import psutil
 import torch
@@ -18,9 +19,12 @@ _LAP = 10  # steps, from one report to the next
 
 
 def tensors(bench: Bench) -> Iterator[Figure]:
-    few = bench.size(1000, 2)
-    ours, base = bench.race(partial(_step, bench, 10 * few), partial(_step, bench, few), rounds=4)
-    yield cost(f"Default callbacks, {10 * few:,} tensors", ours, f"{few:,} tensors", base, 10)
+    counts = [bench.size(100, 1) * times for times in (1, 10, 100)]
+    ours = bench.race(*(partial(_step, bench, count) for count in counts), rounds=6)
+    for (few, base), (many, time) in pairwise(zip(counts, ours, strict=True)):
+        yield cost(f"Default callbacks, {many:,} tensors", time, f"{few:,} tensors", base, 10)
+    base, time = bench.race(*(partial(_clip, bench, count) for count in counts[1:]), rounds=6)
+    yield cost(f"Beside it, `clip_grad_norm_`, {many:,} tensors", time, f"{few:,} tensors", base)
 
 
 def steps(bench: Bench) -> Iterator[Figure]:
@@ -54,6 +58,15 @@ def _step(bench: Bench, count: int) -> float:
     with _training(count) as step:
         bench.seconds(step, 2)
         return bench.seconds(step, 10)
+
+
+def _clip(bench: Bench, count: int) -> float:
+    """Like the default callbacks, it reads the gradients once and multiplies them once."""
+    model = small_tensors(count)
+    fill_gradients(model)
+    clip = partial(torch.nn.utils.clip_grad_norm_, list(model.parameters()), 1e9)
+    bench.seconds(clip, 2)
+    return bench.seconds(clip, 10)
 
 
 @contextmanager

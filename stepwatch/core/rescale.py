@@ -1,7 +1,6 @@
 """Multiplying all gradients by one factor, in place."""
 
 from collections.abc import Sequence
-from itertools import count
 from typing import Any, cast
 
 import torch
@@ -42,9 +41,9 @@ def multiply_gradients(parameters: Sequence[Tensor], factor: Tensor) -> bool:
 
 def _overlapping(tensors: list[Tensor]) -> list[int]:
     """Return the positions of the tensors that begin inside another one."""
-    positions, end = [], 0
-    for start, position in sorted(zip(map(Tensor.data_ptr, tensors), count(), strict=False)):
-        if start < end:
+    starts, positions, end = list(map(Tensor.data_ptr, tensors)), [], 0
+    for position in sorted(range(len(starts)), key=starts.__getitem__):
+        if (start := starts[position]) < end:
             positions.append(position)
         elif start:  # An empty tensor has no address.
             end = start + tensors[position].nbytes

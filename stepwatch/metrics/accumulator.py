@@ -20,9 +20,9 @@ def on_wide_device(tensor: Tensor) -> Tensor:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Return a detached float64 copy."""
-    tensor = on_wide_device(tensor)
-    return tensor.clone() if tensor.dtype == torch.float64 else tensor.double()
+    """Return a detached float64 copy, or a complex128 one."""
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return on_wide_device(tensor).to(wide, copy=True)
 
 
 class Accumulator(Metric):

@@ -47,6 +47,11 @@ class Piece(NamedTuple):
     mask: Tensor | None = None
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """Give a complex tensor a last dimension for its two parts, which count as two values."""
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
+
+
 def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(1, -1) if tensor.ndim < 2 else tensor.flatten(0, -2)
 

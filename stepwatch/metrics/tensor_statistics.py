@@ -17,7 +17,7 @@ from stepwatch.metrics.catalogue import (
     choose,
 )
 from stepwatch.metrics.grouped import GroupedStatistics, OpenSlices
-from stepwatch.metrics.pieces import WHOLE, Piece, Place, fit_mask
+from stepwatch.metrics.pieces import WHOLE, Piece, Place, as_real, fit_mask
 from stepwatch.metrics.recipe import Recipe
 from stepwatch.metrics.statistic import Statistic
 
@@ -67,6 +67,12 @@ class TensorStatistics(GroupedStatistics):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        fixed = [name for key, (name, _) in self._cells.items() if not isinstance(key, OpenSlices)]
+        if not all(name in incoming_state for name in fixed):
+            raise ValueError(
+                "This state comes from a metric with other statistics, and cannot be merged. Give "
+                f"both the same: {', '.join(statistic.name for statistic in self.statistics)}."
+            )
         self._make_room_for(incoming_state)
         super()._reduce_states(self._defaults | incoming_state)
 
@@ -133,4 +139,4 @@ def _plain(tensor: Tensor) -> Tensor:
             "This metric takes plain tensors. For a DTensor, use the TensorStats callback, or "
             "pass tensor.to_local() on the ranks that hold different parts."
         )
-    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+    return as_real(tensor)

@@ -135,6 +135,12 @@ def _added_outside(model, batch):
     return sw.weighted_loss(*total_and_weight(model, batch)) + _auxiliary(model)
 
 
+def _added_in_place(model, batch):
+    loss = sw.weighted_loss(*total_and_weight(model, batch))
+    loss += _auxiliary(model)
+    return loss
+
+
 def _added_inside(model, batch):
     total, weight = total_and_weight(model, batch)
     return sw.weighted_loss(total + _auxiliary(model) * weight, weight)
@@ -147,8 +153,17 @@ def _check_auxiliary_term(host, loss):
 
 
 @pytest.mark.parametrize("host", AUTOMATIC_HOSTS)
-def test_a_host_weighs_a_term_that_is_added_to_the_result(host):
-    _check_auxiliary_term(host, _added_outside)
+@pytest.mark.parametrize("loss", [_added_outside, _added_in_place])
+def test_a_host_weighs_a_term_that_is_added_to_the_result(host, loss):
+    _check_auxiliary_term(host, loss)
+
+
+@pytest.mark.parametrize("host", AUTOMATIC_HOSTS)
+def test_a_term_that_is_added_in_place_counts_in_evaluation(host):
+    batches = make_batches(UNEVEN)
+    job = run(host, Job(batches, loss=_added_in_place, eval_loader=batches))
+    expected = plain_mean(job.model, joined(batches)) + _auxiliary(job.model)
+    assert job.column("eval/loss") == pytest.approx([expected.item()], rel=1e-9)
 
 
 def test_a_term_inside_the_total(host):

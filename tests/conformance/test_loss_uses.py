@@ -1,5 +1,7 @@
 """Each ordinary use of `weighted_loss` comes out right, or loud."""
 
+from fractions import Fraction
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -56,7 +58,7 @@ def in_two_halves(model, batch):
 
 def with_a_python_weight(model, batch):
     total, weight = total_and_weight(model, batch)
-    return sw.weighted_loss(total, int(weight))
+    return sw.weighted_loss(total, (int if weight % 2 else Fraction)(int(weight)))
 
 
 @pytest.mark.parametrize(

@@ -260,3 +260,22 @@ def test_a_collection_shares_no_state_that_lacks_a_statistic(monkeypatch):
     collection.update(torch.zeros(2))  # Equal states would now make a compute group.
     collection.update(torch.tensor([3.0, 4.0]))
     assert numbers(collection.compute()) == {"l2": 5, "mean": 1.75}
+
+
+@pytest.mark.parametrize(("own", "other"), [(["l2"], ["l2", "mean"]), (["l2", "std"], ["l2"])])
+def test_a_state_of_other_statistics_is_not_merged(own, other):
+    with pytest.raises(ValueError, match="other statistics"):
+        TensorStatistics(own).merge_state(TensorStatistics(other))
+
+
+def test_a_stored_state_of_format_1_loads():
+    columns = "count_sum_square_sum_zeros_nonfinite_max_negated_min"
+    metric = GradientStatistics()
+    metric.load_state_dict(
+        {
+            f"summary_sums_{columns}": torch.tensor([[4.0, -1, 0, 25, 2, 0]]),
+            f"summary_peaks_{columns}": torch.tensor([[3.0, 4]]),
+        }
+    )
+    expected = {"l2": 5, "mean": -0.25, "absmax": 4, "zero_fraction": 0.5, "nonfinite": 0}
+    assert numbers(metric.compute()) == expected

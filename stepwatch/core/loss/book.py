@@ -130,11 +130,11 @@ class LossBook:
         calls, microbatch.calls = microbatch.calls, []
         loss, training = microbatch.recorded_loss, self._run.phase == "train"
         if not training and calls:
-            if loss is not None and microbatch.loss_is_guess:
-                if len(calls) == 1 and calls[0].differs_from(loss):
+            if loss is not None and len(calls) == 1:
+                if not microbatch.loss_is_guess or calls[0].gave(loss):
+                    calls = [calls[0].for_returned(loss)]
+                elif calls[0].result is not None:
                     self._run.warn_once(misuse.OTHER_SCALAR)
-            elif loss is not None and len(calls) == 1:
-                calls = [calls[0].for_returned(loss)]
             for call in calls:
                 self._enter(microbatch, call)
         elif microbatch.entry is None and loss is not None:

@@ -55,15 +55,18 @@ class Call:
     def like_loss(self, value: Tensor) -> Tensor:
         return value.to(self.device, self.dtype)
 
-    def differs_from(self, loss: Tensor) -> bool:
-        """Whether `loss` is known to be something other than this call's result."""
-        return self.result is not None and loss.data_ptr() != self.result.data_ptr()
+    def gave(self, loss: Tensor) -> bool:
+        """Whether `loss` is the tensor that this call returned, perhaps changed in place since."""
+        return self.result is not None and loss.data_ptr() == self.result.data_ptr()
 
     def for_returned(self, loss: Tensor) -> "Call":
         """Return the call that stands for a whole returned loss, of which this one is a term."""
-        if self.result is not None and not self.differs_from(loss):
+        if self.gave(loss) and not loss.is_inference() and not loss._version:
             return self
-        whole = Call(widen(loss) * self.weight, self.weight)
+        wide = widen(loss).to(self.total.device)
+        # Where nothing was added after all, the total has digits that the loss lacks.
+        unchanged = wide == self.mean().to(self.dtype)
+        whole = Call(torch.where(unchanged, self.total, wide * self.weight), self.weight)
         whole.dtype, whole.device = loss_dtype(loss), loss.device
         return whole
 

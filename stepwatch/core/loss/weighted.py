@@ -61,6 +61,8 @@ def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor]:
         )
     if not weight >= 0:
         raise ValueError(f"weighted_loss: weight must be 0 or more, not {weight}. Pass a count.")
+    if not isinstance(weight, NUMBER[:2]):
+        weight = float(weight)
     dtype = torch.float32 if total.is_mps else torch.float64
     # A sum, unlike torch.full, does not make the compiler specialize on the number.
     return total, torch.zeros((), dtype=dtype, device=total.device) + weight

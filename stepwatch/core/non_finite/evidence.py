@@ -14,6 +14,7 @@ from stepwatch.core.rescale import stored_values
 from stepwatch.core.sharding.shard import Shard
 from stepwatch.metrics.grouped import Cell
 from stepwatch.metrics.kernels import SUMS, Summarizer
+from stepwatch.metrics.pieces import as_real
 from stepwatch.metrics.reductions import sums
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ class Evidence:
         if parameter.grad is None:
             return self._no_values
         values = stored_values(shard.own_part(parameter.grad) if shard else parameter.grad)
-        return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        return as_real(values)
 
     def _scaler_findings(self) -> list[Tensor]:
         """Return the flags by which the scaler will decide to skip the step."""

@@ -37,6 +37,8 @@ class Logbook:
                     f"state.log({key!r}): {name} must be a number or a tensor, "
                     f"not a {type(given).__name__}."
                 )
+            if isinstance(given, Tensor) and given.is_complex():
+                raise TypeError(f"state.log({key!r}): {name} is complex. Log its abs() or real.")
         if not isinstance(weight, Tensor) and not weight >= 0:
             raise ValueError(f"state.log({key!r}): weight must be 0 or more, not {weight}.")
 

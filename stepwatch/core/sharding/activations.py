@@ -4,7 +4,6 @@ import zlib
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from stepwatch.core.sharding.declarations import declared
 from stepwatch.core.sharding.pipelining import in_dry_run
 from stepwatch.core.trees import local
 from stepwatch.metrics.layouts import Layout, Owned, Replicated, Sharded
-from stepwatch.metrics.pieces import Piece, Place, fit_mask
+from stepwatch.metrics.pieces import Piece, Place, as_real, fit_mask
 
 if TYPE_CHECKING:
     from stepwatch.core.run import Run
@@ -121,7 +120,7 @@ def activation_piece(
     if part is None:
         return None
     values = part.values.values() if part.values.is_nested else part.values
-    values = torch.view_as_real(values) if values.is_complex() else values
+    values = as_real(values)
     place = Place(
         columns=(module, part.columns),  # Other microbatches and ranks go on with the columns.
         share_rows=partial(stacked_on_first, part.row_groups) if part.row_groups else None,

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepwatch.metrics.accumulator import widen
+from stepwatch.metrics.pieces import as_real
 
 
 def is_partial(tensor: Any) -> bool:
@@ -66,7 +67,7 @@ def spreads(
     tensors: Sequence[Tensor], group: dist.ProcessGroup, device: torch.device
 ) -> list[Tensor]:
     """Return each element's max - min over the group, or infinity where a copy is not finite."""
-    dtype = torch.float32
+    tensors, dtype = list(map(as_real, tensors)), torch.float32
     for tensor in tensors:
         dtype = torch.promote_types(dtype, tensor.dtype)
     flat = torch.cat([tensor.detach().flatten().to(device, dtype) for tensor in tensors])

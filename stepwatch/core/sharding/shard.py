@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepwatch.core.sharding.claims import Along, Claim, Flat, Holding, is_dtensor
 from stepwatch.core.trees import local
-from stepwatch.metrics.pieces import Piece, Place
+from stepwatch.metrics.pieces import Piece, Place, as_real
 
 Indices = Callable[[], Sequence[Tensor]]
 
@@ -55,8 +55,7 @@ class Shard:
 
     def pieces(self, values: Tensor, group: int) -> list[Piece]:
         if not self._cuts:
-            real = torch.view_as_real(values.detach()) if values.is_complex() else values
-            return [Piece(real, group, self.place)]
+            return [Piece(as_real(values), group, self.place)]
         return [
             Piece(values[span].view(rows, -1), group, place) for span, rows, place in self._cuts
         ]

@@ -1,6 +1,7 @@
 """Where tensors' elements lie in memory, and walking them in that order."""
 
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from operator import attrgetter
 from typing import NamedTuple, cast
 
@@ -32,14 +33,14 @@ def find_spans(tensors: Sequence[Tensor]) -> tuple[Spans, list[int]]:
 
 
 def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
-    """Settle contiguous tensors with no Python for each, which costs as much as reading one."""
+    """Settle the usual tensors with no Python for each, which costs as much as reading one."""
     try:
         addresses = list(map(Tensor.data_ptr, tensors))
     except RuntimeError:  # One is sparse.
         return None
     formats = list(map(FORMATS.get, map(_dtype_of, tensors)))
-    plain = all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
-    if plain and all(addresses) and None not in set(formats):
+    held = all(addresses) and None not in set(formats) and not any(map(Tensor.is_neg, tensors))
+    if held and all(map(_is_dense, filterfalse(Tensor.is_contiguous, tensors))):
         return Spans(addresses, list(map(Tensor.numel, tensors)), cast(list[int], formats))
     return None
 
@@ -49,9 +50,15 @@ def _span(tensor: Tensor) -> tuple[int, int, int] | None:
         return None
     address, count = tensor.data_ptr(), tensor.numel()
     # Lazy zeros and lazy negations do not hold their values in memory.
-    if (count and not address) or tensor.is_neg() or not in_memory_order(tensor).is_contiguous():
+    if (count and not address) or tensor.is_neg() or not _is_dense(tensor):
         return None
     return address, count, FORMATS[tensor.dtype]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its elements leave no gaps."""
+    channels_last = tensor.is_contiguous(memory_format=torch.channels_last)  # quick to ask
+    return channels_last or in_memory_order(tensor).is_contiguous()
 
 
 def exact_float(dtype: torch.dtype) -> torch.dtype:

@@ -29,6 +29,10 @@ def small(bench: Bench) -> Iterator[Figure]:
 def portable(bench: Bench) -> Iterator[Figure]:
     yield from _portable(bench, _LARGE, GPT2(bench), rounds=4)
     yield from _portable(bench, _SMALL, small_tensors(bench.size(2000, 20)), rounds=20)
+    # Here the peer's temporaries stay in the cache, and it does best.
+    middling = nn.ParameterList(torch.zeros(257, 256) for _ in range(bench.size(300, 2)))
+    faster, _ = _portable(bench, "300 tensors of 257 x 256", middling, rounds=10)
+    yield faster._replace(at_least=None)
 
 
 def call_by_call(gradients: list[Tensor]) -> dict[str, float]:

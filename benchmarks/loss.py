@@ -21,16 +21,24 @@ Divide = Callable[[Tensor, Tensor], Tensor]
 def loss(bench: Bench) -> Iterator[Figure]:
     self_log = partial(_self_log, bench)
     for microbatches in (1, 4, 32):
-        ours, floor, plain, theirs = bench.race(
+        alone = partial(_microbatch, bench, microbatches, gradients_ready=_idle, advance=_idle)
+        ours, in_run, bare, plain, theirs = bench.race(
             partial(_in_run, bench, microbatches, [sw.MicrobatchLoss()], sw.weighted_loss),
             partial(_in_run, bench, microbatches, [], _BareLoss.apply),
-            partial(_microbatch, bench, microbatches, torch.div, lambda: None, lambda: None),
+            partial(alone, _BareLoss.apply),
+            partial(alone, torch.div),
             self_log,
             rounds=15,
         )
         work = f"`weighted_loss` and its logging, a microbatch, {microbatches} a step"
         yield cost(work, ours - plain, "`self.log`", theirs, at_most=0.25)
-        yield cost(f"Its floor, {microbatches} a step", floor - plain, "`self.log`", theirs)
+        if microbatches == 4:
+            yield cost("Bare sums, with no stepwatch", bare - plain, "`self.log`", theirs)
+            yield cost("Bare sums, in a run with no callback", in_run - plain, "`self.log`", theirs)
+
+
+def _idle() -> None:
+    pass
 
 
 class _BareLoss(torch.autograd.Function):

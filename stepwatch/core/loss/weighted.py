@@ -12,7 +12,7 @@ from stepwatch.core.loss.call import Call, quotient
 from stepwatch.core.ops import compiled_only_inline, ordered_op
 from stepwatch.core.trees import whole
 
-NUMBER: Any = (int, float, numbers.Real)  # The compiler knows only the first two.
+PLAIN_NUMBER = (int, float)  # The only ones that the compiler knows.
 
 
 def weighted_loss(total: Tensor, weight: Tensor | float = 1) -> Tensor:
@@ -55,14 +55,13 @@ def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor]:
                 "weighted_loss: weight must not need a gradient. Pass weight.detach()."
             )
         return total, _scalar("weight", weight, "Pass its sum, such as mask.sum().")
-    if not isinstance(weight, NUMBER):
-        raise TypeError(
-            f"weighted_loss: weight must be a number or a tensor, not a {type(weight).__name__}."
-        )
+    if not isinstance(weight, PLAIN_NUMBER):
+        if not isinstance(weight, numbers.Real):
+            kind = type(weight).__name__
+            raise TypeError(f"weighted_loss: weight must be a number or a tensor, not a {kind}.")
+        weight = float(weight)
     if not weight >= 0:
         raise ValueError(f"weighted_loss: weight must be 0 or more, not {weight}. Pass a count.")
-    if not isinstance(weight, NUMBER[:2]):
-        weight = float(weight)
     dtype = torch.float32 if total.is_mps else torch.float64
     # A sum, unlike torch.full, does not make the compiler specialize on the number.
     return total, torch.zeros((), dtype=dtype, device=total.device) + weight

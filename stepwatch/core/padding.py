@@ -5,6 +5,8 @@ from torch.utils.data import DistributedSampler
 from stepwatch.core.errors import name_loader
 from stepwatch.core.progress import Pass
 
+# The second is Lightning's. Other subclasses often exist to do without the repeats.
+_KNOWN_TO_PAD = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
 _COUNTED_TWICE = (
     "The {loader}'s DistributedSampler fills its {rows} rows up to {total} with repeats, to give "
     "{ranks} ranks as many each, and eval/loss and the callbacks' values count the repeats. Make "
@@ -24,8 +26,7 @@ def describe_repeats(current: Pass) -> str | None:
     sampler = getattr(current.loader if batches is None else batches, "sampler", None)
     if current.phase == "train" or not isinstance(sampler, DistributedSampler):
         return None
-    # A subclass that does not pad has a length of its own, or has corrected total_size.
-    if type(sampler).__len__ is not DistributedSampler.__len__:
+    if type(sampler).__iter__.__qualname__ not in _KNOWN_TO_PAD:
         return None
     rows, total = len(sampler.dataset), sampler.total_size  # type: ignore[arg-type]
     # The repeats come last, where a limit on batches or drop_last may leave them out.

@@ -147,7 +147,11 @@ def supply_returned_loss(run: Run, result: Any) -> None:
     """Pass on the loss in what a step function returned: a scalar, alone or under "loss"."""
     named = isinstance(result, Mapping)
     loss = result.get("loss") if named else result
-    if isinstance(loss, Tensor) and not loss.ndim and loss.is_floating_point():
+    if not (isinstance(loss, Tensor) and loss.is_floating_point()):
+        return
+    # With no name and no weighted_loss, one element may be the prediction for a batch of one.
+    expected = named or bool(run.microbatch and run.microbatch.calls)
+    if not loss.ndim or (expected and loss.numel() == 1):
         run.intake.supply(loss=loss, guess=not named)
 
 

@@ -159,9 +159,13 @@ def test_a_host_weighs_a_term_that_is_added_to_the_result(host, loss):
 
 
 @pytest.mark.parametrize("host", AUTOMATIC_HOSTS)
-def test_a_term_that_is_added_in_place_counts_in_evaluation(host):
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_term_that_is_added_in_place_counts_in_evaluation(host, shape):
+    def loss(model, batch):
+        return _added_in_place(model, batch).view(shape)
+
     batches = make_batches(UNEVEN)
-    job = run(host, Job(batches, loss=_added_in_place, eval_loader=batches))
+    job = run(host, Job(batches, loss=loss, eval_loader=batches))
     expected = plain_mean(job.model, joined(batches)) + _auxiliary(job.model)
     assert job.column("eval/loss") == pytest.approx([expected.item()], rel=1e-9)
 

@@ -34,10 +34,12 @@ def test_one_warning_for_evaluation_and_none_for_training(host):
         run(host, Job(share(3), eval_loader=share(5), epochs=2))
 
 
-class OwnLength(DistributedSampler):
+class Unpadded(DistributedSampler):
     def __iter__(self):
         return iter(range(self.rank, len(self.dataset), self.num_replicas))
 
+
+class OwnLength(Unpadded):
     def __len__(self):
         return len(list(iter(self)))
 
@@ -51,6 +53,7 @@ class OwnLength(DistributedSampler):
         (share(6), 0),
         (share(5, lambda *given: DistributedSampler(*given, drop_last=True)), 0),
         (share(5, UnrepeatedDistributedSampler), 0),
+        (share(5, Unpadded), 0),
         (share(5, OwnLength), 0),
     ],
 )

@@ -1,5 +1,6 @@
 """The torchmetrics attributes of callbacks: their device, and a state for each phase and loader."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -112,8 +113,27 @@ class MetricStates:
                     self._unmerged.setdefault((owner, path), []).append(so_far)
             self.adopt()
 
+    def drop_unclaimed(self) -> None:
+        """After a resumed epoch that had no microbatch left.
+
+        Its end could not log or reset a metric that is yet to be made, so the saved state would
+        leak into the next epoch.
+        """
+        self.catch_up()
+        for key in [key for key in self._shelved if key[0] == self._scope]:
+            _, owner, path = key
+            more = self._unmerged.get((owner, path), [])
+            self._unmerged[owner, path] = [each for each in more if each[0] != self._scope]
+            if _has_data(self._shelved.pop(key)):
+                warnings.warn(
+                    f"The resumed epoch ended before {owner} made its metric {path}, whose saved "
+                    "state is lost. Make the metric in __init__ or on_train_start.",
+                    stacklevel=2,
+                )
+
     def switch(self, scope: str) -> None:
         if scope != self._scope:
+            self.adopt()
             for owner, path, metric in self._metrics():
                 self._shelved[self._scope, owner, path] = _current(metric)
                 _install(metric, self._shelved.pop((scope, owner, path), {}))
@@ -168,6 +188,8 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricState:
+    if isinstance(metric, TensorStatistics):
+        metric._make_room_for(first | second)
     if _is_blank(metric, first) or _is_blank(metric, second):
         return second if _is_blank(metric, first) else first
     merged = first | second
@@ -188,6 +210,12 @@ def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricSt
                 "with a metric that is made before the first microbatch."
             )
     return merged
+
+
+def _has_data(state: MetricState) -> bool:
+    """Guess it with no metric at hand. Our own count no updates."""
+    tensors = (value for value in state.values() if isinstance(value, Tensor))
+    return bool(state.get("_update_count")) or any(t.nan_to_num(0, 0, 0).any() for t in tensors)
 
 
 def _is_blank(metric: Metric, state: MetricState) -> bool:

@@ -270,6 +270,8 @@ class Run:
             self.dispatcher.public("on_epoch_end", current.logbook)
         finally:
             self.publisher.post_pass(current)
+        if current.earlier and not current.microbatches:
+            self.metric_states.drop_unclaimed()
         self.passes.pop()
         self.taps.set_gates()
         self._switch_metrics()

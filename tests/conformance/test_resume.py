@@ -3,8 +3,11 @@
 import pytest
 import torch
 from torchmetrics import PearsonCorrCoef, SumMetric
+from torchmetrics.classification import MulticlassAUROC
 
 import stepwatch as sw
+from stepwatch.integrations.loop import LoopAdapter
+from stepwatch.metrics import TensorStatistics
 from tests.conformance.test_hooks import RowCount
 from tests.support.hosts import run
 from tests.support.jobs import Job, make_batches
@@ -115,6 +118,79 @@ def test_a_metric_that_is_made_on_first_use_resumes(tmp_path):
 
     run("loop", job(save=(tmp_path, 2)))
     assert run("loop", job(resume=tmp_path)).column("train/rows") == [sum(SIZES)]
+
+
+class FirstUse(sw.Callback):
+    """Logs what a metric that it makes on first use computes of the batches."""
+
+    def __init__(self, make, arguments=lambda batch: [batch]):
+        super().__init__()
+        self.make, self.arguments, self.metric = make, arguments, None
+
+    def on_microbatch_end(self, state):
+        self.metric = self.make() if self.metric is None else self.metric
+        self.metric.update(*self.arguments(state.batch))
+
+    def on_epoch_end(self, state):
+        if self.metric is not None:
+            state.log(state.phase, self.metric)
+
+
+def _epoch(callback, batches, state=None, *, stop_after=None, evaluate_first=False):
+    """Return what the epoch logged, or else the state after so many batches."""
+    model, sink = torch.nn.Linear(1, 1), sw.MemorySink()
+    optimizer = torch.optim.SGD(model.parameters())
+    with LoopAdapter([callback], model=model, optimizer=optimizer, sinks=[sink]) as loop:
+        if state is not None:
+            loop.load_state_dict(state)
+        if evaluate_first:
+            list(loop.epoch(batches, "eval"))
+        for count, _ in enumerate(loop.epoch(batches), 1):
+            model.bias.sum().backward()
+            optimizer.step()
+            if count == stop_after:
+                return loop.state_dict()
+    return [value for row in sink.rows for key, value in row.items() if key.startswith("train")]
+
+
+def test_the_state_of_a_metric_that_is_yet_to_be_made_stays_out_of_the_next_epoch():
+    state = _epoch(FirstUse(SumMetric), [1.0, 2.0], stop_after=2)
+    with pytest.warns(UserWarning, match="before FirstUse made its metric"):
+        assert _epoch(FirstUse(SumMetric), [10.0, 20.0], state) == [30]
+
+
+def _columns():
+    return TensorStatistics(["mean_column_l2"])
+
+
+def _half_an_epoch(rank, make):
+    return _epoch(FirstUse(make), [torch.full((1, 2), 2.0 + rank)] * 2, stop_after=1)
+
+
+@pytest.mark.parametrize(("make", "expected"), [(SumMetric, 2 * (2 + 3 + 6)), (_columns, 7)])
+def test_resuming_on_fewer_ranks_with_an_evaluation_first(make, expected):
+    state, _ = on_ranks(2, _half_an_epoch, make)
+    logged = _epoch(FirstUse(make), [torch.full((1, 2), 6.0)], state, evaluate_first=True)
+    assert logged == pytest.approx([expected])
+
+
+def _auroc_on_the_first_rank(rank):
+    class Auroc(sw.Callback):
+        def __init__(self):
+            super().__init__()
+            self.metric = MulticlassAUROC(2)
+
+        def on_epoch_end(self, state):
+            if rank == 0:
+                scores = torch.tensor([[0.2, 0.8], [0.6, 0.4], [0.7, 0.3]])
+                self.metric.update(scores, torch.tensor([1, 0, 1]))
+            state.log("train", self.metric)
+
+    return _epoch(Auroc(), [None])
+
+
+def test_a_list_state_that_only_one_rank_has_filled():
+    assert on_ranks(2, _auroc_on_the_first_rank) == [[0.5]] * 2
 
 
 class Correlation(sw.Callback):

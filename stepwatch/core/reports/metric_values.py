@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat
 
 from stepwatch.core.capture import Capture
 from stepwatch.core.metric_states import reset_in_place
@@ -26,8 +27,12 @@ def compute_and_reset(
     members = [module for module in metric.modules() if isinstance(module, Metric)]
     updated = any(member.update_called for member in members)
     updated |= any(vars(member).get("_num_vals_seen") for member in members)  # As `Running` counts.
-    if not any(theirs for (theirs,) in ranks.meet(f"state.log({key!r}) of a Metric", updated)):
+    purpose = f"state.log({key!r}) of a Metric"
+    by_rank = [theirs for (theirs,) in ranks.meet(purpose, updated)]
+    if not any(by_rank):
         return []
+    if not all(by_rank):
+        _shape_empty_lists(members, ranks, purpose)
     weight = metric.has_data() if isinstance(metric, Accumulator) else 1
     for member in members:
         member._computed = None
@@ -36,6 +41,21 @@ def compute_and_reset(
         values = [(name, value, weight) for name, value in _scalars(key, metric.compute())]
     reset_in_place(metric)
     return values
+
+
+def _shape_empty_lists(members: list[Metric], ranks: Ranks, purpose: str) -> None:
+    """torchmetrics sends an empty list as a flat float tensor, on which gloo may abort the job."""
+    lists = [
+        (member, state)
+        for member in members
+        for name, reduce in member._reductions.items()
+        if reduce is dim_zero_cat and isinstance(state := vars(member).get(name), list)
+    ]
+    if lists:
+        forms = [(state[0].shape[1:], state[0].dtype) if state else None for _, state in lists]
+        for (member, state), *theirs in zip(lists, *ranks.gather(purpose, forms), strict=True):
+            if not state and (form := next(filter(None, theirs), None)):
+                state.append(torch.empty(0, *form[0], dtype=form[1], device=member.device))
 
 
 def _scalars(key: str, result: Any) -> Iterator[tuple[str, Any]]:

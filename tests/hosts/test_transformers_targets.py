@@ -29,7 +29,8 @@ TRAINERS = [tf.Trainer, CallsSuper]
 
 def check(folder, model, loss, kind=tf.Trainer, rows=ROWS, **options):
     reference = joined_batch_run(model, rows, loss)
-    trainer = make_trainer(folder, model, rows, kind, per_device_eval_batch_size=2, **options)
+    options.setdefault("per_device_eval_batch_size", 2)
+    trainer = make_trainer(folder, model, rows, kind, **options)
     assert_trains_as(trainer, reference)
     total, weight = loss(model, default_collate(rows))
     assert trainer.evaluate(rows)["eval/loss"] == pytest.approx(total.item() / weight, rel=1e-6)
@@ -91,20 +92,63 @@ def test_a_compiled_model(tmp_path, kind, takes_count, one_graph):
     assert backend.frame_count == 1 or not one_graph
 
 
-def with_router_loss(model, batch):
+def with_router_loss(model, batch, size=2):
     """Each microbatch's whole loss, as the model gives it with no count, weighs as its labels."""
     total = weight = 0
-    for ids, labels in zip(batch["input_ids"].split(2), batch["labels"].split(2), strict=True):
+    inputs, targets = batch["input_ids"].split(size), batch["labels"].split(size)
+    for ids, labels in zip(inputs, targets, strict=True):
         if count := (labels[:, 1:] != -100).sum().item():
             total, weight = total + model(ids, labels=labels).loss * count, weight + count
     return total, weight
 
 
+def mixtral():
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "router_aux_loss_coef": 0.5}
+    return build("MixtralForCausalLM", output_router_logits=True, **experts)
+
+
 @pytest.mark.parametrize("kind", TRAINERS)
 def test_a_routers_loss_counts_once_a_step(tmp_path, kind):
-    experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "router_aux_loss_coef": 0.5}
-    model = build("MixtralForCausalLM", output_router_logits=True, **experts)
-    check(tmp_path, model, with_router_loss, kind)
+    check(tmp_path, mixtral(), with_router_loss, kind)
+
+
+# What a compute_loss does with the loss of super(), and the factor that this comes to.
+CHANGES = {
+    "adds in place": (lambda loss: loss().add_(0.0), 1.0),
+    "scales": (lambda loss: 0.5 * loss(), 0.5),
+    "runs twice": (lambda loss: loss() + loss(), 2.0),
+    "takes a tuple": (lambda loss: loss(return_dict=False).div_(2), 0.5),
+}
+
+
+def check_changed_loss(folder, name, size=2, **options):
+    change, factor = CHANGES[name]
+
+    class Changes(tf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            stock = super().compute_loss
+            loss = change(lambda **more: stock(model, inputs | more, False, num_items_in_batch))
+            return (loss, {}) if return_outputs else loss
+
+    def reference(model, batch):
+        total, weight = with_router_loss(model, batch, size)
+        return factor * total, weight
+
+    options |= {"per_device_train_batch_size": size, "per_device_eval_batch_size": size}
+    check(folder, mixtral(), reference, Changes, **options)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_routers_loss_counts_once_in_a_changed_loss(tmp_path, name):
+    check_changed_loss(tmp_path, name)
+
+
+def _changed_loss_on_a_rank(rank, folder):
+    check_changed_loss(folder, "scales", size=1)
+
+
+def test_a_routers_loss_counts_once_in_a_changed_loss_on_two_ranks(tmp_path):
+    on_ranks(2, _changed_loss_on_a_rank, tmp_path)
 
 
 def test_class_weights(tmp_path):

@@ -6,6 +6,7 @@ sum divided by the `num_items_in_batch` that the Trainer passed in.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +82,7 @@ class TrainerLoss:
             kw["num_items_in_batch"] = counts.given
 
         calls = microbatch.marks + len(microbatch.calls)
-        with self._computing(model):
+        with self._computing(model, counts):
             result = compute_loss(model, inputs, **kw)
         loss, outputs = result if isinstance(result, tuple) else (result, None)
         run.intake.supply(outputs)
@@ -94,7 +95,7 @@ class TrainerLoss:
             return result
         return (loss, outputs) if isinstance(result, tuple) else loss
 
-    def _computing(self, model: Any) -> ExitStack:
+    def _computing(self, model: Any, counts: _Counts) -> ExitStack:
         stack = ExitStack()
         if self._weighs:
             # A count for each rank replaces the Trainer's factor, which it puts on any loss.
@@ -103,7 +104,11 @@ class TrainerLoss:
         if self._observer is not None:
             if not self._stock_method:
                 self._observer.follow(model)
-            stack.enter_context(self._observer.watching())
+            amend = None
+            if self._stock_head and counts.per_rank is not None:
+                share = None if self._stock_count else 1 / self._window
+                amend = partial(_as_share, counts.per_rank, share)
+            stack.enter_context(self._observer.watching(amend))
         return stack
 
     def _counts(self, inputs: Any, items: Any) -> _Counts:
@@ -139,9 +144,6 @@ class TrainerLoss:
         total = _widened(loss) * per_rank
         if seen is not None and seen.total is not None and self._stock_count:
             weight = seen.weight
-            if self._stock_head:
-                # What it adds to its share, such as a router's loss, is a mean of this microbatch.
-                total = _widened(loss) * weight + _widened(seen.total) * (1 - weight / per_rank)
         if self._weighs:
             return self._hand_over(weighted_loss(total, weight), counts, weight / per_rank)
         self._run.intake.supply(loss=quotient(total.detach(), weight))
@@ -232,6 +234,19 @@ class _WatchedCount(Tensor):
         _WatchedCount.divided = True
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
+
+
+def _as_share(
+    per_rank: Tensor, share: float | None, loss: Tensor, total: Tensor, weight: Tensor, count: Any
+) -> Tensor:
+    """Make all of a stock model's loss a share of the window's, before `compute_loss` changes it.
+
+    What the model adds to `total / count`, such as a router's loss, is a mean of this microbatch.
+    """
+    if not _WatchedCount.divided:  # The count is not the window's.
+        return loss
+    main = (total / count).to(loss.device)
+    return main + (loss - main) * (weight.to(loss.device) / per_rank if share is None else share)
 
 
 def _widened(loss: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Sees what a model's loss is really over, which its class and its batch only suggest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -18,6 +18,10 @@ class Targets(NamedTuple):
     total: Tensor | None
 
 
+# Gives a model's loss anew, from that loss, its summed cross-entropy, its targets and its count.
+Amend = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
+
+
 class LossObserver(TorchFunctionMode):
     """Notes the calls of `cross_entropy` and the model's own loss, with no read of the device.
 
@@ -32,16 +36,24 @@ class LossObserver(TorchFunctionMode):
         self._model_loss = _ModelLoss()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        self._calls, self._model_loss.latest = [], None
-        with self:
-            yield
+    def watching(self, amend: Amend | None) -> Iterator[None]:
+        """Watch one `compute_loss`. `amend` replaces a followed model's sum over a count."""
+        hooks = self._model_loss
+        self._calls = hooks.calls = []
+        hooks.latest, hooks.amend = None, amend
+        try:
+            with self:
+                yield
+        finally:
+            hooks.amend = None
 
     def follow(self, model: nn.Module) -> None:
         """Note this model's losses from now on. A new hook for each call would recompile it."""
         if id(model) not in self._hooked:
             self._hooked.add(id(model))
-            self._cleanup.enter_context(model.register_forward_hook(self._model_loss.note))
+            hooks = self._model_loss
+            self._cleanup.enter_context(model.register_forward_pre_hook(hooks.begin))
+            self._cleanup.enter_context(model.register_forward_hook(hooks.end, with_kwargs=True))
 
     @property
     def targets(self) -> Targets | None:
@@ -65,17 +77,36 @@ skip_code(LossObserver.__torch_function__.__code__)
 
 
 class _ModelLoss:
-    """A forward hook that holds nothing of the run, so that the model can still be copied."""
+    """Forward hooks that hold nothing of the run, so that the model can still be copied."""
 
     latest: Any = None
     version = 0  # Not 0 if the model has added an auxiliary loss in place.
+    amend: Amend | None = None
+    calls: Sequence[Targets | None] = ()
+    earlier_calls = 0
 
-    def note(self, model: nn.Module, args: Any, outputs: Any) -> None:
+    def begin(self, model: nn.Module, args: Any) -> None:
+        self.earlier_calls = len(self.calls)
+
+    def end(self, model: nn.Module, args: Any, kwargs: Any, outputs: Any) -> Any:
+        if (count := kwargs.get("num_items_in_batch")) is not None:
+            outputs = self._amended(outputs, count)
         if isinstance(outputs, Mapping):
             self.latest = outputs.get("loss")
         elif isinstance(outputs, tuple) and outputs:
             self.latest = outputs[0]
         self.version = 0 if torch.compiler.is_compiling() else _version(self.latest)
+        return outputs
+
+    def _amended(self, outputs: Any, count: Any) -> Any:
+        seen = self.calls[-1] if len(self.calls) == self.earlier_calls + 1 else None
+        if self.amend is None or seen is None or seen.total is None:
+            return outputs
+        if isinstance(outputs, tuple):
+            return (self.amend(outputs[0], seen.total, seen.weight, count), *outputs[1:])
+        if isinstance(outputs, dict) and "loss" in outputs:
+            outputs["loss"] = self.amend(outputs["loss"], seen.total, seen.weight, count)
+        return outputs
 
     def __getstate__(self) -> dict[str, Any]:
         return {}

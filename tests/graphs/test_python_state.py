@@ -1,5 +1,6 @@
 """Python that a replay skips is an error where it matters, and only there."""
 
+import re
 import warnings
 from functools import partial
 from types import SimpleNamespace
@@ -249,6 +250,109 @@ def test_values_that_the_step_does_not_read_or_sets_first_may_change(device):
 
     with warnings.catch_warnings(action="error"):
         compare(lambda: Training(device, [sw.MicrobatchLoss()], model=Scaled()), drive)
+
+
+def calls_a_method_of_that_name(training, state):
+    def update(optimizer):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def step(batch, state):
+        outputs = SimpleNamespace(loss=training.backward(batch))
+        update(training.optimizer)
+        return outputs.loss * state.scale
+
+    return step
+
+
+def returns_a_key_of_that_name(training, state):
+    entries = vars(state)
+    return lambda batch, _: {"loss": training.step(batch) * entries["scale"]}
+
+
+def gets_a_nested_key(training, state):
+    entries = {"train": vars(state)}
+    return lambda batch, _: {"loss": training.step(batch) * entries["train"].get("scale", 1.0)}
+
+
+def hands_the_state_on(training, state):
+    def scaled(loss, options):
+        return loss * options.scale
+
+    return lambda batch, state: scaled(training.step(batch), state)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        calls_a_method_of_that_name,
+        returns_a_key_of_that_name,
+        gets_a_nested_key,
+        hands_the_state_on,
+    ],
+)
+def test_only_the_part_of_the_loops_state_that_the_step_reads_is_checked(device, make):
+    def drive(training, wrap):
+        state = SimpleNamespace(scale=2.0, step=0, loss=0.0)
+        step = wrap(make(training, state))
+        for index, batch in enumerate(training.loop.epoch(masked_batches(9, device))):
+            state.step = state.loss = training.model.step = index
+            state.scale = 3.0 if index == 8 else 2.0
+            step(batch, state)
+
+    with pytest.warns(UserWarning, match=r"reads \S*scale\S*, which has changed") as caught:
+        compare(lambda: Training(device, [sw.MicrobatchLoss()]), drive, calls=5)
+    assert len(caught) == 1
+
+
+def test_a_batch_may_be_one_dict_that_is_filled_again(device):
+    def drive(training, wrap):
+        step, held = wrap(lambda batch: training.step(batch) + batch["y"].sum()), {}
+        for batch in training.loop.epoch(masked_batches(7, device)):
+            held.update(batch)
+            step(held)
+
+    compare(lambda: Training(device, [sw.MicrobatchLoss()]), drive)
+
+
+def test_a_local_variable_may_have_an_attributes_name(device):
+    class Options(dict):
+        def __getattr__(self, name):
+            return SimpleNamespace(**self[name])
+
+    def drive(training, wrap):
+        options = Options(train={"scale": 2.0})
+
+        def step(batch):
+            training.step(batch)
+            hidden = training.model.hidden
+            train = options.train
+            return hidden * train.scale
+
+        graphed = wrap(step)
+        for batch in training.loop.epoch(masked_batches(7, device)):
+            graphed(batch)
+
+    with warnings.catch_warnings(action="error"):
+        compare(lambda: Training(device, [sw.MicrobatchLoss()], model=Scaled()), drive)
+
+
+@pytest.mark.parametrize("name", ["kept.total", "entries['total']", "entries['count']"])
+def test_an_attribute_or_an_entry_that_the_step_carries_on(device, name):
+    training, zero = Training(device, [sw.MicrobatchLoss()]), torch.zeros((), device=device)
+    kept, entries = SimpleNamespace(total=zero), {"total": zero, "count": 0}
+
+    def step(batch):
+        loss = training.step(batch).detach()
+        if name == "kept.total":
+            kept.total = kept.total + loss
+        elif name == "entries['total']":
+            entries["total"] = entries["total"] + loss
+        else:
+            entries["count"] += 1
+
+    with pytest.warns(UserWarning, match=re.escape(f"changes {name} in Python")):
+        train(training, step)
 
 
 @pytest.mark.parametrize("start", [int, partial(torch.zeros, ())], ids=["number", "tensor"])

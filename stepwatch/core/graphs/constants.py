@@ -6,9 +6,10 @@ They are found in the bytecode. Watching the reads themselves would make compile
 import dis
 import inspect
 from argparse import Namespace
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from numbers import Number
 from types import CodeType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,17 +17,29 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from stepwatch.core.graphs.attributes import is_library
+from stepwatch.core.graphs.inputs import Inputs
 
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _FLIPPED_BY_EVALUATION = "require_forward_param_sync"  # DDP's, about buffers alone.
 
 
-class _Code(NamedTuple):
-    """`chains` are like `self.config.beta`. `carried` names are read and then assigned."""
+class _Key(str):
+    """A link of a chain that is written `["key"]` or `.get("key")`."""
 
-    chains: list[list[str]]
-    carried: set[str]
-    texts: set[str]
+
+class _Method(str):
+    """A link of a chain that is called at once."""
+
+
+_Chain = tuple[str, ...]  # Such as `self.config["beta"]`.
+_Bound = dict[str, Any] | None  # The step function's parameters, by name.
+
+
+class _Code(NamedTuple):
+    """`carried` chains are read and then assigned."""
+
+    chains: list[_Chain]
+    carried: set[_Chain]
     globals: set[str]
 
 
@@ -43,21 +56,30 @@ class _Constant(NamedTuple):
 class Constants:
     """What a function reads of closures, globals, its arguments and the model's attributes."""
 
-    def __init__(self, function: Any, arguments: list[Any], model: nn.Module) -> None:
+    def __init__(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module
+    ) -> None:
         self._found: dict[Hashable, _Constant] = {}
         self._parsed: dict[CodeType, _Code] = {}
         self._scanned: set[tuple[int, int]] = set()
         # What is passed around as a whole, and the names that are read from local variables.
         self._passed: dict[int, tuple[str, Any]] = {}
         self._names: set[str] = set()
-        self._enter("self", function)
+        # All else among the arguments is copied into the graph, or compared at every call.
+        objects = {id(each): each for each in Inputs((args, kwargs)).opaque_objects()}
+        bound: dict[str, Any] = {}
+        with suppress(TypeError, ValueError):  # Not every callable has a signature.
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+            bound = {name: value for name, value in given.items() if id(value) in objects}
+        self._enter("self", function, bound)
         self._enter("model", model)
-        for argument in arguments:
-            self._enter(type(argument).__name__, argument)
+        for each in objects.values():
+            if not any(each is value for value in bound.values()):
+                self._enter(type(each).__name__, each)
         for path, holder in list(self._passed.values()):
             fields = {*getattr(holder, "__dict__", ()), *getattr(holder, "_buffers", ())}
             for name in sorted(fields & self._names):
-                self._follow(path, holder, [name], _Code([], set(), set(), set()))
+                self._follow(path, holder, (path, name), ())
 
     def settle(self) -> str | None:
         """Drop what the capture itself changed. Return one whose next value a replay would need."""
@@ -69,28 +91,29 @@ class Constants:
     def changed(self) -> str | None:
         return next((each.path for each in self._found.values() if each.has_changed()), None)
 
-    def _enter(self, path: str, value: Any) -> None:
+    def _enter(self, path: str, value: Any, bound: _Bound = None) -> None:
         """Take in a value that the code calls, or hands on."""
         if isinstance(value, partial):
-            for part in (value.func, *value.args, *value.keywords.values()):
+            self._enter(path, value.func, bound)
+            for part in (*value.args, *value.keywords.values()):
                 self._enter(path, part)
         elif inspect.ismethod(value):
-            self._scan(value.__func__, path, value.__self__)
+            self._scan(value.__func__, path, value.__self__, bound)
         elif inspect.isfunction(value):
-            self._scan(value, path, None)
+            self._scan(value, path, None, bound)
         elif _is_open(value) and id(value) not in self._passed:
             self._passed[id(value)] = path, value
             is_module = isinstance(value, nn.Module)
-            self._scan_method(path, value, "forward" if is_module else "__call__")
+            self._scan_method(path, value, "forward" if is_module else "__call__", bound)
             for name, child in value.named_children() if is_module else ():
                 self._enter(f"{path}.{name}", child)
 
-    def _scan_method(self, path: str, holder: Any, name: str) -> None:
+    def _scan_method(self, path: str, holder: Any, name: str, bound: _Bound = None) -> None:
         for kind in type(holder).__mro__:
             member = vars(kind).get(name)
-            self._scan(member.fget if isinstance(member, property) else member, path, holder)
+            self._scan(member.fget if isinstance(member, property) else member, path, holder, bound)
 
-    def _scan(self, function: Any, path: str, holder: Any) -> None:
+    def _scan(self, function: Any, path: str, holder: Any, bound: _Bound) -> None:
         function = inspect.unwrap(function) if inspect.isfunction(function) else None
         if not inspect.isfunction(function) or (id(function), id(holder)) in self._scanned:
             return
@@ -101,37 +124,43 @@ class Constants:
         source = function.__code__
         code = self._parsed.get(source) or self._parsed.setdefault(source, _parse(source))
         cells = dict(zip(source.co_freevars, function.__closure__ or (), strict=True))
-        for variable, *names in code.chains:
+        for chain in code.chains:
+            variable, carried = chain[0], chain[:1] in code.carried
             if holder is not None and (variable,) == source.co_varnames[:1]:
-                self._follow(path, holder, names, code)
+                self._follow(path, holder, chain, code.carried)
+            elif bound and variable in bound:
+                self._follow(variable, bound[variable], chain, code.carried)
             elif variable in cells:
                 read = partial(_contents, cells[variable])
-                value = self._note(id(cells[variable]), variable, read, variable in code.carried)
-                self._follow(variable, value, names, code)
+                value = self._note(id(cells[variable]), variable, read, carried)
+                self._follow(variable, value, chain, code.carried)
             elif own and variable not in code.globals:
-                self._names.update(names[:1])
+                self._names.update(n for n in chain[1:2] if not isinstance(n, _Key | _Method))
             elif own and variable in (scope := function.__globals__):
                 read = partial(scope.get, variable)
-                value = self._note((id(scope), variable), variable, read, variable in code.carried)
-                self._follow(variable, value, names, code)
+                value = self._note((id(scope), variable), variable, read, carried)
+                self._follow(variable, value, chain, code.carried)
 
-    def _follow(self, path: str, value: Any, names: list[str], code: _Code) -> None:
-        for name in names:
-            if not _is_open(value) or name == _FLIPPED_BY_EVALUATION:
-                break
-            member = inspect.getattr_static(type(value), name, None)
-            if hasattr(member, "__get__") and not isinstance(member, MemberDescriptorType):
-                self._scan_method(path, value, name)
-                break
-            path, read = f"{path}.{name}", partial(_attribute, value, name)
+    def _follow(self, path: str, value: Any, chain: _Chain, carried: Collection[_Chain]) -> None:
+        """Note each link of a chain whose variable holds `value`."""
+        for length, name in enumerate(chain[1:], 2):
+            if isinstance(name, _Key):
+                if not isinstance(value, dict):
+                    break
+                path, read = f"{path}[{name!r}]", partial(value.get, name)
+            elif not _is_open(value) or name == _FLIPPED_BY_EVALUATION:
+                return
+            else:
+                member = inspect.getattr_static(type(value), name, None)
+                if hasattr(member, "__get__") and not isinstance(member, MemberDescriptorType):
+                    self._scan_method(path, value, name)
+                    return
+                path, read = f"{path}.{name}", partial(_attribute, value, name)
             if isinstance(child := read(), nn.Module | nn.Parameter):  # Many, and they stay.
                 value = child
             else:
-                value = self._note((id(value), name), path, read, name in code.carried)
-        else:
-            self._enter(path, value)
-        for key in sorted(code.texts & value.keys()) if isinstance(value, dict) else ():
-            self._note((id(value), key), f"{path}[{key!r}]", partial(value.get, key), False)
+                value = self._note((id(value), name), path, read, chain[:length] in carried)
+        self._enter(path, value)
 
     def _note(self, key: Hashable, path: str, read: Callable[[], Any], carried: bool) -> Any:
         if carried or key not in self._found:
@@ -140,31 +169,46 @@ class Constants:
 
 
 def _parse(source: CodeType) -> _Code:
-    code, chain, loaded = _Code([], set(), set(), set()), None, set()
-    assigned: set[str] = set()
-    for each in _instructions(source):
-        # Newer Pythons join two instructions into one, with a pair of names.
-        name = each.argval[-1] if isinstance(each.argval, tuple) and each.argval else each.argval
-        if any(kind in each.opname for kind in _VARIABLES):
-            code.chains.append(chain := [name])
-            code.globals.update([name] if each.opname == "LOAD_GLOBAL" else [])
-            loaded.add(name)
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and chain is not None:
-            chain.append(name)
-            loaded.add(name)
-        elif each.opname not in ("COPY", "EXTENDED_ARG"):
-            if each.opname == "STORE_ATTR" and chain is not None and len(chain) == 1:
-                code.chains.pop()  # Assigning to an object's attribute does not hand the object on.
-            if each.opname.startswith("STORE_"):
-                (code.carried if name in loaded - assigned else assigned).add(name)
-            if each.opname == "LOAD_CONST" and isinstance(each.argval, str):
-                code.texts.add(name)
-            chain = None
+    code = _Code([], set(), set())
+    chains, assigned, is_growing = code.chains, set[_Chain](), False
+    pairs = pairwise(_instructions(source))
+    for each, following in pairs:
+        kind, name = each.opname, each.argval
+        target: _Chain = ()
+        if any(load in kind for load in _VARIABLES):
+            # Newer Pythons join two instructions into one, with a pair of names.
+            chains.extend((one,) for one in (name if isinstance(name, tuple) else [name]))
+            code.globals.update([name] if kind == "LOAD_GLOBAL" else [])
+            is_growing = True
+            continue
+        if kind in ("STORE_DEREF", "STORE_GLOBAL"):
+            target = (name,)
+        elif is_growing and kind in ("LOAD_ATTR", "LOAD_METHOD"):
+            is_called = kind == "LOAD_METHOD" or "NULL|self" in each.argrepr
+            chains[-1] += (_Method(name) if is_called else name,)
+            continue
+        elif is_growing and kind == "STORE_ATTR":
+            target = (*chains[-1], name)
+            if len(chains[-1]) == 1:
+                chains.pop()  # Assigning to an object's attribute does not hand the object on.
+        elif is_growing and kind == "LOAD_CONST" and isinstance(name, str):
+            if following.opname == "BINARY_SUBSCR" or following.argrepr == "[]":
+                chains[-1] += (_Key(name),)
+                next(pairs, None)
+                continue
+            if following.opname == "STORE_SUBSCR":
+                target = (*chains[-1], name)
+            elif isinstance(chains[-1][-1], _Method) and chains[-1][-1] == "get":
+                chains[-1] = (*chains[-1][:-1], _Key(name))
+        if target and target not in assigned:
+            was_read = any(chain[: len(target)] == target for chain in chains)
+            (code.carried if was_read else assigned).add(target)
+        is_growing = False
     return code
 
 
 def _instructions(source: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(source)
+    yield from (i for i in dis.get_instructions(source) if i.opname not in ("COPY", "EXTENDED_ARG"))
     for inner in source.co_consts:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)

@@ -103,8 +103,7 @@ class GraphedStep:
             if not Inputs((args, kwargs)).tensors:
                 raise CaptureError(_NO_TENSORS)
             if not self._regardless:
-                arguments = inputs.opaque_objects()
-                self._constants = Constants(self._function, arguments, run.setup.model)
+                self._constants = Constants(self._function, args, kwargs, run.setup.model)
             self._capture(chosen, inputs, graph)
             chosen.captured_signature = signature
             if self._constants and (path := self._constants.settle()):

@@ -112,6 +112,13 @@ def test_a_routers_loss_counts_once_a_step(tmp_path, kind):
     check(tmp_path, mixtral(), with_router_loss, kind)
 
 
+def test_a_compiled_model_with_routers(tmp_path):
+    model = mixtral()
+    reference = joined_batch_run(model, ROWS, with_router_loss)
+    model.compile(backend="eager")
+    assert_trains_as(make_trainer(tmp_path, model, ROWS), reference)
+
+
 # What a compute_loss does with the loss of super(), and the factor that this comes to.
 CHANGES = {
     "adds in place": (lambda loss: loss().add_(0.0), 1.0),

@@ -45,7 +45,9 @@ def compiler_minding_hooks() -> Iterator[None]:
         yield
     finally:
         config.skip_nnmodule_hook_guards = skipped
-        _guarded_code.update({code: True for code in _compiled_code() if id(code) not in earlier})
+        for code in _compiled_code():  # Not through a dict: compiled code may be unhashable.
+            if id(code) not in earlier:
+                _guarded_code[code] = True
 
 
 def _compiled_code() -> list[Any]:

@@ -14,6 +14,7 @@ _ROUNDING = 1e-6  # Of a flat curve, whose standard deviation says nothing.
 _NOISE_WIDTHS = 4.0
 _LEAST_SHARE_OF_FALL, _MOST_SHARE_OF_FALL = 0.01, 0.1
 _TIMES_THE_FIRST = 4.0
+_WANDER_WIDTHS, _WANDER_DEPTHS = 3.0, 5.0
 
 
 class Spikes:
@@ -67,7 +68,7 @@ class Divergence:
     and a share of all that the series has fallen, so that a wobble near 0 is none.
 
     A series that rises at once has no such stretch, and is compared with its first value. One that
-    lives around 0 has no level to take a share of, and has to leave its earlier range far behind.
+    begins with both signs has no level to take a share of, and may wander around 0.
     """
 
     def __init__(self, window: int, patience: int, tolerance: float) -> None:
@@ -76,6 +77,10 @@ class Divergence:
         self._opening: list[float] = []
 
     def add(self, value: float) -> Rise | None:
+        if value != 0 and math.isfinite(value) and self._opening and not any(self._opening):
+            # Leading zeros, as in a warm-up, are no level to return to: the series begins here.
+            self._values.clear()
+            self._opening.clear()
         self._values.append(value if math.isfinite(value) else math.inf)
         if len(self._opening) < self._patience and math.isfinite(value):
             self._opening.append(value)
@@ -122,8 +127,8 @@ class Divergence:
             return None
         if rise <= _wobble(best, float(_median(_array(self._opening))) - best, caution):
             return None
-        around_zero = self._opening[0] == 0 or earlier.min() < 0 < earlier.max()
-        if around_zero and not _is_out_of_range(floor, earlier, caution):
+        start = self._opening[:SHORTEST_SPAN]
+        if min(start) < 0 < max(start) and _is_wandering(floor, best, earlier, caution):
             return None
         noise = _noise(earlier, lag=min(span, len(earlier) // 4))
         if rise <= _NOISE_WIDTHS * noise * math.sqrt(caution) or _is_recovering(recent, best):
@@ -133,9 +138,8 @@ class Divergence:
     def _rise_from_first(self, span: int, *, may_recover: bool = False) -> Rise | None:
         """One value may be low by chance, so all later ones must be far above it."""
         since = _array(self._values)[SHORTEST_SPAN:]
-        if len(since) < SHORTEST_SPAN or min(self._opening, default=0) <= 0:
+        if len(since) < SHORTEST_SPAN or not self._opening or (first := self._opening[0]) <= 0:
             return None
-        first = self._opening[0]
         lowest, level = float(since.min()), float(_median(since[-span:]))
         if lowest <= first * max(_TIMES_THE_FIRST, 1 + self._tolerance) or math.isinf(level):
             return None
@@ -156,10 +160,12 @@ def _wobble(best: float, fall: float, caution: float) -> float:
     return min(share, _MOST_SHARE_OF_FALL) * fall
 
 
-def _is_out_of_range(value: float, earlier: np.ndarray, caution: float) -> bool:
-    """Whether `value` is above the earlier values by more than they span, outliers apart."""
-    low, high = np.quantile(earlier, [0.05, 0.95])
-    return math.isinf(value) or 0 < (high - low) * math.sqrt(caution) < value - high
+def _is_wandering(value: float, best: float, earlier: np.ndarray, caution: float) -> bool:
+    """Whether a rise from `best` to `value` is in keeping with the earlier moves around 0."""
+    lowest, low, high = np.quantile(earlier, [0, 0.25, 0.75])
+    usual = value - best <= _WANDER_WIDTHS * math.sqrt(caution) * (high - low)
+    # A climb widens the quartiles as it goes, but not the depth below 0.
+    return bool(usual and value <= _WANDER_DEPTHS * caution * -lowest)
 
 
 def _array(values: Iterable[float]) -> np.ndarray:

@@ -125,7 +125,6 @@ def wander(t, n):
 AROUND_ZERO = {
     "a wander": (wander, 600),
     "a swell": (lambda t, n: 0.05 * n - np.sin(t / 100), 600),
-    "a penalty that grows from 0": (lambda t, n: 1e-6 * t**1.5 * np.exp(0.1 * n), 200),
     "0 during a warm-up": (lambda t, n: (t > 30) * (1 + 0.1 * n), 100),
 }
 
@@ -134,6 +133,11 @@ AROUND_ZERO = {
 def test_a_loss_around_zero_does_not_stop(shape, length):
     rows, error = replay(curve(shape, length, seed=4))
     assert (len(rows), error) == (length, None)
+
+
+def nll(t, n):
+    """Falls from 3 to -2."""
+    return -2 + 5 * np.exp(-t / 100) + 0.05 * n
 
 
 # The shape, the length of the job, and the steps between which it has to stop.
@@ -162,7 +166,23 @@ DIVERGING = {
         1250,
         1300,
     ),
-    "leaves a swell far behind": (lambda t, n: np.sin(t / 30) + 9 * (t >= 200), 300, 240, 270),
+    "leaves a swell behind": (lambda t, n: np.sin((t - 3) / 30) + 9 * (t >= 200), 300, 240, 270),
+    "crosses 0, then jumps": (lambda t, n: nll(t, n) + 7 * (t > 600), 800, 650, 700),
+    "crosses 0, then soon jumps": (lambda t, n: nll(t, n) + 7 * (t > 200), 400, 230, 280),
+    "crosses 0, then climbs": (lambda t, n: nll(t, n) + np.maximum(t - 600, 0) / 20, 900, 650, 750),
+    "falls from around 0, then jumps": (lambda t, n: nll(t, n) - 3 + 7 * (t > 600), 800, 650, 700),
+    "a square from 0": (lambda t, n: t**2, 100, 20, 30),
+    "a square from around 0": (lambda t, n: t**2 + 5 * (-1) ** t, 100, 20, 30),
+    "a cube from 0": (lambda t, n: t**3, 100, 20, 30),
+    "an exponential from 0": (lambda t, n: np.expm1(0.01 * t), 100, 20, 40),
+    "a penalty that grows from 0": (lambda t, n: 1e-6 * t**1.5 * np.exp(0.1 * n), 200, 20, 40),
+    "collapses after a first value of 0": (
+        lambda t, n: np.where(t < 600, (t > 0) * (2 + 8 * np.exp(-t / 200) + 0.05 * n), 10),
+        800,
+        650,
+        700,
+    ),
+    "jumps after it fell to 0": (lambda t, n: np.maximum(1 - t / 50, 0) + (t > 600), 800, 650, 700),
     "turns NaN from 0": (lambda t, n: np.where(t < 30, 0, np.nan), 100, 35, 45),
     "turns NaN": (lambda t, n: np.where(t < 30, 2, np.nan), 100, 35, 45),
     "always NaN": (lambda t, n: np.nan * t, 30, 30, 30),

@@ -1,6 +1,5 @@
 """The health of mixture-of-experts routers."""
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -90,7 +89,6 @@ class RouterStats(BuiltIn):
 
     def _start(self) -> None:
         run = self._run
-        self._warned = False
         if run.setup.training:
             self._watcher = RouterWatcher(run, self._top_k, self._selection, self._schedule)
             run.cleanup.callback(delattr, self, "_watcher")
@@ -120,12 +118,11 @@ class RouterStats(BuiltIn):
         if cells["missed"].values.item():
             return {}
         routers = self._watcher.finish({k: c for k, c in cells.items() if k != "missed"}, step)
-        if not routers and not self._warned and self._run.ranks.rank == 0:
-            self._warned = True
-            warnings.warn(
+        if not routers and self._run.ranks.rank == 0:
+            self._run.warn_once(
                 f"RouterStats saw no scores in step {step}. Call sw.observe({SCORES!r}, scores) "
                 "in the router's forward pass, inside a module that match= selects.",
-                stacklevel=2,
+                topic=f"no scores for {self._name}",
             )
         labels = _labels(routers)
         row: Row = {}

@@ -190,8 +190,10 @@ def _moved(value: Any, device: torch.device) -> Any:
 def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricState:
     if isinstance(metric, TensorStatistics):
         metric._make_room_for(first | second)
-    if _is_blank(metric, first) or _is_blank(metric, second):
-        return second if _is_blank(metric, first) else first
+    if _is_blank(metric, first):
+        return second
+    if _is_blank(metric, second):
+        return first
     merged = first | second
     for name in first.keys() & second.keys():
         pair = [first[name], second[name]]

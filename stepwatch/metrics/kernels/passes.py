@@ -14,7 +14,7 @@ class Scratch:
     """Memory for so many elements of any dtype."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.size, self.device = size, device
+        self.device = device
         self._memory = torch.empty(size, dtype=torch.float64, device=device)
         self._latest: dict[torch.dtype, Tensor] = {}
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.metrics.accumulator import wide_device
 from stepwatch.metrics.kernels.choice import FusedKernel, fused_kernel_name, load_fused_kernel
 from stepwatch.metrics.kernels.columns import COLUMNS, PEAKS, SUMS, join_rows
 from stepwatch.metrics.kernels.memory import find_spans
@@ -65,6 +66,7 @@ class Summarizer:
             return torch.empty(0, COLUMNS, dtype=torch.float64)
         if torch.compiler.is_compiling():
             rows = [summarize_for_compiler(tensor) for tensor in tensors]
+            rows = [row.to(rows[0].device) for row in rows]
         else:
             # Scratch made in inference mode could not be written to outside it.
             with torch.inference_mode(False), torch.no_grad():
@@ -72,21 +74,20 @@ class Summarizer:
                 if devices.count(devices[0]) == len(devices) and devices[0].type != "mps":
                     return self._kernels(devices[0])(tensors, due, joined)
                 rows = self._rows_by_device(tensors, devices, due)
-        target = rows[0].device
-        summary = torch.stack([row.to(target, non_blocking=target.type != "cpu") for row in rows])
+        summary = torch.stack(rows)
         return join_rows(summary) if joined else summary
 
     def _rows_by_device(
         self, tensors: Sequence[Tensor], devices: list[torch.device], due: Tensor | None
     ) -> list[Tensor]:
-        rows = {}
+        rows, target = {}, wide_device(devices[0])
         for device in dict.fromkeys(devices):
             own = [tensor for tensor in tensors if tensor.device == device]
             if device.type == "mps":  # which has no float64
                 summary = torch.cat([self([tensor.cpu()]) for tensor in own])
             else:
                 summary = self._kernels(device)(own, due, False)
-            rows[device] = iter(summary)
+            rows[device] = iter(summary.to(target, non_blocking=target.type != "cpu"))
         return [next(rows[device]) for device in devices]
 
     def _kernels(self, device: torch.device) -> "_DeviceKernels":

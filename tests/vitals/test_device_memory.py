@@ -1,3 +1,4 @@
+import mmap
 import sys
 from types import ModuleType
 
@@ -44,12 +45,19 @@ def install_device(patch, allocated=10, free=60, total=100):
 
 class Hoard(sw.Callback):
     def on_gradients_ready(self, state):
-        self.held = torch.ones(200 * MIB, dtype=torch.uint8)
+        # New pages, since malloc may hand out freed ones that are still resident.
+        self.held = mmap.mmap(-1, 200 * MIB, flags=mmap.MAP_PRIVATE)
+        torch.frombuffer(self.held, dtype=torch.uint8).fill_(1)
+
+
+def hoard_in_step_3(rank, host):
+    return memory_rows(sw.DeviceMemory(at=[2, 3]), host, [Hoard(at=[3])])
 
 
 @pytest.mark.parametrize("host", ["loop", "lightning"])
 def test_on_a_cpu_resident_memory_follows_the_process(host):
-    rows = memory_rows(sw.DeviceMemory(at=[2, 3]), host, [Hoard(at=[3])])
+    # In a process of its own, where no other test's garbage is freed between the readings.
+    (rows,) = on_ranks(1, hoard_in_step_3, host)
     assert {step: list(row) for step, row in rows.items()} == {2: ["resident"], 3: ["resident"]}
     assert 150 * MIB < rows[3]["resident"] - rows[2]["resident"] < 300 * MIB
 

@@ -1,10 +1,10 @@
 """What a graph needs of the optimizers that step inside it, and of the parameters' gradients."""
 
-import gc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -33,19 +33,21 @@ def refuse_uncapturable(optimizer: Optimizer, *, scaled: bool) -> None:
 
 @contextmanager
 def refusing_scheduler_steps(optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    schedulers = []
-    if any("initial_lr" in group for each in optimizers for group in each.param_groups):
-        # An optimizer does not know its schedulers.
-        found = (each for each in gc.get_objects() if LRScheduler in type(each).__mro__)
-        schedulers = [each for each in found if getattr(each, "optimizer", None) in optimizers]
-    before = [getattr(scheduler, "last_epoch", None) for scheduler in schedulers]
-    yield
-    for scheduler, earlier in zip(schedulers, before, strict=True):
-        if getattr(scheduler, "last_epoch", None) != earlier:
-            raise CaptureError(
-                f"{type(scheduler).__name__} steps inside the graph, where replays would not move "
-                "it. Step it outside, and give the optimizer a tensor as its lr."
-            )
+    """An optimizer does not know its schedulers, so listen for any that counts a step."""
+    stepped: list[LRScheduler] = []
+
+    def set_attribute(scheduler: LRScheduler, name: str, value: Any) -> None:
+        if name == "last_epoch" and getattr(scheduler, "optimizer", None) in optimizers:
+            stepped.append(scheduler)
+        object.__setattr__(scheduler, name, value)
+
+    with patch.object(LRScheduler, "__setattr__", set_attribute):
+        yield
+    if stepped:
+        raise CaptureError(
+            f"{type(stepped[0]).__name__} steps inside the graph, where replays would not move "
+            "it. Step it outside, and give the optimizer a tensor as its lr."
+        )
 
 
 class FrozenSettings:

@@ -51,13 +51,21 @@ class MLflowSink(BackgroundSink):
             )
         self._run_id = run_id
         self._tracking_uri = tracking_uri
+        self._run_at_start: _Address | None = None
         self._run_when_pickled: _Address | None = None
 
+    def _on_run_start(self) -> None:
+        # A run is active in one thread only, and after a stall another one writes the rows.
+        self._run_at_start = self._open_run()
+
     def _current_run(self) -> "_Address | None":
+        return self._open_run() or self._run_at_start or self._run_when_pickled
+
+    def _open_run(self) -> "_Address | None":
         active = mlflow.active_run()
         run_id = self._run_id or (active.info.run_id if active else None)
         if run_id is None:
-            return self._run_when_pickled
+            return None
         return _Address(str(self._tracking_uri or mlflow.get_tracking_uri()), run_id)
 
     def _destination(self) -> "_Metrics":

@@ -46,7 +46,7 @@ class BackgroundSink(ABC):
 
     @abstractmethod
     def _destination(self) -> Destination:
-        """Find the user's run. Called on the training thread, where that run is current."""
+        """Find the user's run. Called by the first `write`, on its thread."""
 
     def write(self, rows: Rows) -> None:
         """Queue rows without waiting for the tracker."""

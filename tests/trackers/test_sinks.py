@@ -95,6 +95,31 @@ def test_another_process_writes_to_the_run_of_its_parent_even_without_closing(st
     assert store.series() == {"loss": [(3, 0.5)]}
 
 
+STALLS_IN_STEP_2 = """
+import time, mlflow, torch, stepwatch as sw
+from stepwatch.integrations.loop import LoopAdapter
+from stepwatch.integrations.mlflow import MLflowSink
+
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+callbacks = [sw.MicrobatchLoss(), sw.StallGuard(1, first_step_timeout=120)]
+loop = LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[MLflowSink()])
+mlflow.set_tracking_uri({uri!r})
+with mlflow.start_run({run_id!r}), loop:
+    for seconds in loop.epoch([0, 200]):
+        time.sleep(seconds)
+        sw.weighted_loss(model(torch.ones(1)), 7).backward()
+        optimizer.step()
+"""
+
+
+@only("mlflow-files")
+def test_a_stall_before_the_first_report_loses_no_rows(store):
+    result = python(STALLS_IN_STEP_2.format(uri=store.client.tracking_uri, run_id=store.run_id))
+    assert b"StallError" in result.stderr
+    assert store.series()["train/weight"] == [(1, 7.0)]
+
+
 @only("wandb", "mlflow-files")
 def test_rows_without_an_open_run_are_an_error(store):
     sink = store.sink()

@@ -41,6 +41,9 @@ class Reporter:
         self._parts: list[Part] = []
         self._count = 0
         self._complaints: deque[str] = deque(maxlen=100)
+        for sink in self._sinks:
+            if on_start := getattr(sink, "_on_run_start", None):
+                self._shielded(sink, on_start)
 
     def post(self, step: int, cells: Iterable[tuple[str, Hashable, Cell]]) -> None:
         """Close a page with these owners' cells."""

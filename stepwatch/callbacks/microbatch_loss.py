@@ -55,6 +55,7 @@ class MicrobatchLoss(BuiltIn):
 
     def _start(self) -> None:
         self._run.loss.scaling = self._scaling
+        self._run.loss.outside_terms.watch()
         self._may_drop = may_drop_steps(self._run)
         self._before_step: Tensor | None = None  # The epoch's sums, should this step be dropped.
 

@@ -41,6 +41,13 @@ def compiled_only_inline(function: Function) -> Function:
     return function
 
 
+def never_a_frame(function: Function) -> Function:
+    """Like `compiled_only_inline`, but what the function calls is compiled as it was before."""
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
+    set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 def accept_dtensors(name: str) -> None:
     """Let an operator whose first arguments are `(tensor, layout, shape)` take a DTensor.
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from stepwatch.core.ops import never_a_frame
+
 
 def wrap_method(cleanup: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Route `owner.name(...)` through `wrapper(original, ...)` until `cleanup` closes."""
@@ -18,6 +20,7 @@ def wrap_method(cleanup: ExitStack, owner: object, name: str, wrapper: Callable[
     was_own = name in vars(owner)
     undone = False
 
+    @never_a_frame
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs) if undone else wrapper(original, *args, **kwargs)

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torchmetrics import MaxMetric, MetricCollection
@@ -32,6 +33,14 @@ def test_a_weighted_mean_over_the_step(kind):
     (row,) = rows_of(log)
     assert math.isnan(row.pop("broken"))
     assert row == {"step": 1, "mean": 5.0}
+
+
+def test_numpys_bool_is_a_number_like_pythons():
+    def log(self, state):
+        state.log("large", np.int64(len(state.batch["x"])) > 3, weight=np.True_)
+
+    assert rows_of(log) == [{"step": 1, "large": 0.5}]
+    assert sw.weighted_loss(torch.tensor(3.0), np.False_).item() == 0
 
 
 def test_a_tensor_of_values_counts_each_of_them():

@@ -1,10 +1,13 @@
 """What a graph would get wrong is an error."""
 
+import gc
+
 import pytest
 import torch
 
 import stepwatch as sw
 from tests.graphs.training import Training, adam, masked_batches, new_graph
+from tests.support.jobs import weighted
 
 
 def train(training, step=None, after=lambda count: None, **options):
@@ -57,9 +60,13 @@ def test_a_learning_rate_that_the_graph_has_frozen(device):
     assert len(training.column("train/loss")) == 6
 
 
-def test_a_scheduler_inside_the_graph(device):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_scheduler_inside_the_graph(device, frozen, request):
     training = Training(device, optimizer=adam(device, torch.tensor(0.1, device=device)))
     scheduler = torch.optim.lr_scheduler.StepLR(training.optimizer, 100)
+    if frozen:
+        request.addfinalizer(gc.unfreeze)
+        gc.freeze()
     with pytest.raises(RuntimeError, match="StepLR steps inside the graph"):
         train(training, lambda batch: (training.step(batch), scheduler.step()))
 
@@ -125,3 +132,17 @@ def test_an_own_capture_that_would_overwrite_accumulated_gradients(device):
             with region.replay():
                 graph.replay()
     assert training.column("step") == [1]
+
+
+@pytest.mark.parametrize("first_step", [1, 7])
+def test_a_term_beside_the_loss_is_found_in_replays_too(device, first_step):
+    training = Training(device, [sw.MicrobatchLoss()])
+    coefficient = torch.tensor(float(first_step == 1), device=device)
+
+    def step(batch):
+        penalty = coefficient * training.model.head.weight.square().sum()
+        (weighted(training.model, batch) + penalty).backward()
+        training.update()
+
+    with pytest.raises(RuntimeError, match=f"A term was added .* in step {first_step},"):
+        train(training, step, after=lambda count: coefficient.fill_(count + 1 >= first_step))

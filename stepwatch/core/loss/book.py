@@ -15,6 +15,7 @@ from torch import Tensor
 from stepwatch.core.loss import misuse
 from stepwatch.core.loss.call import Call, loss_dtype
 from stepwatch.core.loss.entry import DIVISOR, FIELDS
+from stepwatch.core.loss.outside_terms import OutsideTerms
 from stepwatch.core.loss.weighted import calls_behind
 from stepwatch.core.progress import Microbatch
 from stepwatch.core.rescale import multiply_gradients
@@ -46,6 +47,7 @@ class LossBook:
         self.weighted = self.plain = False
         self.correction: Tensor | None = None
         self.audit = misuse.Audit(run.device)
+        self.outside_terms = OutsideTerms(run)
         self._one = torch.ones((), dtype=torch.float64, device=run.device)
         self._reference = self._one.clone()
         self._correction = self._one.clone()
@@ -92,6 +94,12 @@ class LossBook:
             return loss
         self._returned, self._calls_in_returned = calls[0].for_returned(mean), 0
         return _Returned.apply(mean, self._returned, divisor, self)
+
+    @property
+    def awaits_hand_written_backward(self) -> bool:
+        """Whether the microbatch has a call in its graph, and no host weighs its whole loss."""
+        microbatch = self._run.microbatch
+        return microbatch is not None and microbatch.marks > 0 and self._returned is None
 
     def through_call(self, call: Call, gradient: Tensor) -> Tensor:
         """Return the gradient of a call's total."""

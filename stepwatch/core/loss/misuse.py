@@ -77,11 +77,12 @@ class Audit:
     """Keeps, on the device, the evidence of misuse that only a report can read."""
 
     def __init__(self, device: torch.device) -> None:
-        self._clean = torch.tensor([1] * 2 * FIELDS + [0], dtype=torch.float64, device=device)
+        self._clean = torch.tensor([1] * 2 * FIELDS + [0, 0], dtype=torch.float64, device=device)
         # The lows are posted negated, so that all findings merge by their maximum.
-        self._signs = self._clean.new_tensor([-1] * FIELDS + [1] * (FIELDS + 1))
+        self._signs = self._clean.new_tensor([-1] * FIELDS + [1] * (FIELDS + 2))
         self._findings = self._clean.clone()
-        self._lows, self._highs, self._carried = self._findings.split(FIELDS)
+        self._lows, self._highs, flags = self._findings.split(FIELDS)
+        self._carried, self._outside = flags.unbind()
         self._seen = False
 
     def see(self, entry: Tensor) -> None:
@@ -92,9 +93,12 @@ class Audit:
     def see_carried_gradients(self, any_left: Tensor) -> None:
         self._carried.add_(any_left.to(self._carried.device))
 
+    def see_outside_term(self, has_gradient: Tensor) -> None:
+        self._outside.add_(has_gradient.to(self._outside.device))
+
     def take(self, *, weighted: bool, plain: bool) -> Iterator[tuple[Hashable, Cell]]:
         if self._seen:
-            yield "values", Cell(maxima(2 * FIELDS + 1), self._findings * self._signs)
+            yield "values", Cell(maxima(len(self._signs)), self._findings * self._signs)
             self._findings.copy_(self._clean)
         if weighted or plain:
             yield "kinds", _kinds(weighted, plain)
@@ -114,7 +118,7 @@ def raise_findings(cells: Mapping[Hashable, Cell], step: int) -> dict[str, float
         )
     if "values" not in cells:
         return {}
-    *extremes, carried = cells["values"].values.tolist()
+    *extremes, carried, outside = cells["values"].values.tolist()
     lows, highs = [-low for low in extremes[:FIELDS]], extremes[FIELDS:]
     if not (lows[WEIGHT] >= 0 and highs[WEIGHT] < math.inf):
         weight = highs[WEIGHT] if lows[WEIGHT] >= 0 else lows[WEIGHT]
@@ -131,6 +135,12 @@ def raise_findings(cells: Mapping[Hashable, Cell], step: int) -> dict[str, float
                 "by the number of microbatches, and put other factors into the total. If a "
                 "GradScaler did it, pass that to the adapter as scaler=."
             )
+    if outside:
+        raise RuntimeError(
+            f"A term was added to the result of weighted_loss in step {step}, and code that calls "
+            "backward() itself gives such a term the wrong scale. Put it into the total: "
+            "weighted_loss(total + 0.01 * aux * weight, weight)."
+        )
     if carried:
         raise RuntimeError(
             f"Step {step} added to gradients that sw.gradients_ready() had already finished. Call "

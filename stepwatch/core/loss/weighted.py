@@ -1,13 +1,13 @@
 """`weighted_loss`, and the nodes that it leaves in the autograd graph."""
 
-import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepwatch.core import active
+from stepwatch.core.arguments import NUMBER
 from stepwatch.core.loss.call import Call, quotient
 from stepwatch.core.ops import compiled_only_inline, ordered_op
 from stepwatch.core.trees import whole
@@ -56,7 +56,7 @@ def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor]:
             )
         return total, _scalar("weight", weight, "Pass its sum, such as mask.sum().")
     if not isinstance(weight, PLAIN_NUMBER):
-        if not isinstance(weight, numbers.Real):
+        if not isinstance(weight, NUMBER):
             kind = type(weight).__name__
             raise TypeError(f"weighted_loss: weight must be a number or a tensor, not a {kind}.")
         weight = float(weight)
@@ -92,11 +92,18 @@ class _Mark(torch.autograd.Function):
 
 def calls_behind(loss: Tensor) -> Iterator[Call]:
     """Find the calls that a backward pass from `loss` would go through, nearest first."""
-    nodes: list[Any] = [loss.grad_fn]
-    seen = set(nodes)
+    return (node.call for node in nodes_behind(loss.grad_fn) if is_call(node))
+
+
+def is_call(node: Any) -> bool:
+    return isinstance(node, _Mark._backward_cls)
+
+
+def nodes_behind(root: Any, *, short_of: Iterable[Any] = ()) -> Iterator[Any]:
+    """Walk an autograd graph from `root`, nearest first."""
+    nodes, seen = [root], {root, None, *short_of}
     for node in nodes:
-        if isinstance(node, _Mark._backward_cls):
-            yield node.call
+        yield node
         for earlier, _ in getattr(node, "next_functions", ()):
             if earlier not in seen:
                 seen.add(earlier)
@@ -118,6 +125,8 @@ def _note_call(total: Tensor, weight: Tensor, tracked: bool) -> None:
 def _through_call(gradient: Tensor, total: Tensor, weight: Tensor) -> Tensor:
     call, run = Call(total, weight), active.current()
     scaled = run.loss.through_call(call, gradient) if run else call.derivative(gradient)
+    if run and call.counted:
+        run.loss.outside_terms.see_compiled_call(total, weight, gradient)
     return scaled.to(total.dtype)
 
 

@@ -1,12 +1,12 @@
 """The weighted means behind `state.log`."""
 
-import numbers
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwatch.core.arguments import NUMBER
 from stepwatch.core.capture import Capture
 from stepwatch.core.trees import whole
 from stepwatch.metrics.accumulator import widen
@@ -32,7 +32,7 @@ class Logbook:
 
     def add(self, key: str, value: Any, weight: Any, due: Tensor | None = None) -> None:
         for name, given in (("value", value), ("weight", weight)):
-            if not isinstance(given, Tensor | numbers.Real):
+            if not isinstance(given, Tensor | NUMBER):
                 raise TypeError(
                     f"state.log({key!r}): {name} must be a number or a tensor, "
                     f"not a {type(given).__name__}."

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from stepwatch.metrics.kernels import PEAKS, SUMS, Summarizer
 from tests.kernels.support import FLOATS, assert_summarizes
@@ -112,6 +113,14 @@ def test_values_that_are_not_in_memory(summarize):
     negated = torch.tensor([1 + 2j]).conj().imag
     zeros = torch._efficientzerotensor(5, device=negated.device)
     check_together_and_alone(summarize, [negated, zeros, torch.ones(2)])
+
+
+def test_a_slice_of_a_tensor_that_wraps_another(summarize):
+    whole = torch.randn(4, 4)
+    wrapped = AsyncCollectiveTensor(whole)[1:]
+    assert wrapped.storage_offset()
+    expected = summarize([whole[1:], whole])
+    torch.testing.assert_close(summarize([wrapped, whole]), expected, rtol=1e-12, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

@@ -34,6 +34,8 @@ def find_spans(tensors: Sequence[Tensor]) -> tuple[Spans, list[int]]:
 
 def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
     """Settle the usual tensors with no Python for each, which costs as much as reading one."""
+    if not all(map(_owns_its_values, set(map(type, tensors)))):
+        return None
     try:
         addresses = list(map(Tensor.data_ptr, tensors))
     except RuntimeError:  # One is sparse.
@@ -48,11 +50,18 @@ def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
 def _span(tensor: Tensor) -> tuple[int, int, int] | None:
     if tensor.layout is not torch.strided or tensor.dtype not in FORMATS:
         return None
+    if not _owns_its_values(type(tensor)):
+        return None
     address, count = tensor.data_ptr(), tensor.numel()
     # Lazy zeros and lazy negations do not hold their values in memory.
     if (count and not address) or tensor.is_neg() or not _is_dense(tensor):
         return None
     return address, count, FORMATS[tensor.dtype]
+
+
+def _owns_its_values(kind: type[Tensor]) -> bool:
+    """A subclass that wraps other tensors has an address too, with no memory behind it."""
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _is_dense(tensor: Tensor) -> bool:

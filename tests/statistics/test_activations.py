@@ -306,3 +306,32 @@ def test_output_grad_forgets_a_microbatch_whose_gradients_were_thrown_away(stats
     callbacks = [sw.MicrobatchLoss(), watch("output_grad", stats, match="head")]
     (row,) = train(model, callbacks, backward, batches, window=2)
     assert_row(row, expected_row("output_grad", seen["output_grad"], stats))
+
+
+def _with_holes(padded):
+    starts, lengths = torch.tensor([0, 1]), torch.tensor([2, 1])
+    return torch.nested.narrow(padded, 1, starts, lengths, layout=torch.jagged)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype")
+@pytest.mark.parametrize(
+    "nest",
+    [
+        _with_holes,
+        lambda x: torch.nested.nested_tensor([x[0], x[1, :1]], layout=torch.jagged),
+        lambda x: torch.nested.nested_tensor([x[0], x[1, :1]], layout=torch.jagged).chunk(2, -1)[1],
+        lambda x: torch.nested.nested_tensor([x[0], x[1, :1]]),
+        lambda x: torch.nested.nested_tensor([x[0], x[1, :1]]).chunk(2, -1)[1],
+    ],
+    ids=["holes", "jagged", "jagged chunk", "strided", "strided chunk"],
+)
+def test_a_nested_tensor_counts_only_its_own_elements(nest):
+    model, nested = nn.Linear(1, 1), nest(torch.randn(2, 3, 4))
+
+    def backward(_):
+        sw.observe("nested", nested)
+        model(torch.ones(1)).sum().backward()
+
+    (row,) = train(model, [sw.TensorStats("nested", ["mean", "l2"])], backward)
+    own = torch.cat(nested.unbind()).double()
+    assert row == pytest.approx({"nested/mean": own.mean().item(), "nested/l2": own.norm().item()})

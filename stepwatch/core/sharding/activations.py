@@ -4,6 +4,7 @@ import zlib
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -119,8 +120,7 @@ def activation_piece(
     part = local_part(run, tensor, source, module)
     if part is None:
         return None
-    values = part.values.values() if part.values.is_nested else part.values
-    values = as_real(values)
+    values = as_real(_packed(part.values) if part.values.is_nested else part.values)
     place = Place(
         columns=(module, part.columns),  # Other microbatches and ranks go on with the columns.
         share_rows=partial(stacked_on_first, part.row_groups) if part.row_groups else None,
@@ -129,6 +129,13 @@ def activation_piece(
     if mask is not None:
         mask = fit_mask(_mask_of_part(local(mask), tensor), values.shape)
     return Piece(values, group, place, mask)
+
+
+def _packed(nested: Any) -> Tensor:
+    """Return a nested tensor's own elements. Its buffer may have others between them."""
+    if nested.layout is torch.jagged and nested.lengths() is None:
+        return nested.values()
+    return nested.contiguous().values()
 
 
 def _mask_of_part(mask: Tensor, tensor: Any) -> Tensor:

@@ -1,7 +1,9 @@
 """One watched module: what its calls and their gradients show to the listeners."""
 
 import itertools
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -52,7 +54,7 @@ class Site:
         self.last_step: int | None = None
         self.entries = 0
         self._leaf_hooks: list[RemovableHandle] = []
-        self._inputs: list[Tensor | None] = []
+        self._inputs: dict[int, list[Tensor | None]] = defaultdict(list)  # By thread.
         number = next(_site_numbers)
         sites_by_token[number] = self
         self.token = torch.tensor(number, device="cpu")
@@ -74,7 +76,8 @@ class Site:
             self._deliver(self.listeners["input"], tensor)
         if self._wanted("residual"):
             with unseen_by_training():  # A copy, since the module may work in place.
-                self._inputs.append(None if tensor is None else tensor.detach().clone())
+                copy = None if tensor is None else tensor.detach().clone()
+            self._inputs[threading.get_ident()].append(copy)
 
     def leave(self, tensor: Tensor | None) -> None:
         taps = self._run.taps
@@ -82,7 +85,8 @@ class Site:
             return
         if self.tracked and self.name in taps.entered:
             del taps.entered[taps.entered.index(self.name) :]
-        before = self._inputs.pop() if self._inputs else None
+        inputs = self._inputs.get(threading.get_ident())
+        before = inputs.pop() if inputs else None
         if tensor is None:
             return
         self._deliver(self.listeners["output"], tensor)

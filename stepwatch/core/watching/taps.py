@@ -1,5 +1,6 @@
 """Shows the tensors of a forward or backward pass to whoever watches them."""
 
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -82,7 +83,10 @@ class Taps:
     def __init__(self, run: "Run") -> None:
         self._run = run
         self.sites: dict[str, Site] = {}
-        self.entered: list[str] = []
+        self._entered: dict[int, list[str]] = defaultdict(list)  # By thread.
+        self._training_thread = threading.get_ident()
+        # Under nn.DataParallel, and in a backward pass over several devices, threads come at once.
+        self._delivering = threading.RLock()
         self._offered: set[str] = set()
         self._grouped: set[str] = set()
         self._listeners: dict[str, list[Listener]] = defaultdict(list)
@@ -100,6 +104,11 @@ class Taps:
         """Whether a forward or backward pass at this moment is part of a training step."""
         microbatch = self._run.microbatch
         return microbatch is not None and not microbatch.ended and self._run.phase == "train"
+
+    @property
+    def entered(self) -> list[str]:
+        """The tracked modules that this thread is inside, outermost first."""
+        return self._entered[threading.get_ident()]
 
     def evaluates_inline(self) -> bool:
         """Whether a forward pass at this moment is an evaluation inside a training microbatch.
@@ -197,15 +206,17 @@ class Taps:
         if self.evaluates_inline():
             return
         graphed = self.host_may_capture(None)
+        # A thread that has entered no module works for the one that the training is in.
+        entered = self.entered or self._entered[self._training_thread]
         if self._run.capture.unannounced and self._listeners[name]:
             self.admit_capture(f"sw.observe({name!r})", graphed=graphed)
-            if graphed and name in self._grouped and not self.entered:
+            if graphed and name in self._grouped and not entered:
                 raise CaptureError(
                     f"sw.observe({name!r}) is being captured in a graph that begins inside the "
                     "module by which match= or by= tells its calls apart. Capture a function that "
                     "calls that module, or leave out match= and by=."
                 )
-        module = self.entered[-1] if self.entered else ""
+        module = entered[-1] if entered else ""
         self.deliver(self._listeners[name], tensor, mask, module, graphed=graphed)
 
     def observers_never_called(self) -> list[str]:
@@ -220,7 +231,8 @@ class Taps:
 
     def begin_microbatch(self) -> None:
         self.set_gates()
-        self.entered.clear()
+        self._entered.clear()
+        self._training_thread = threading.get_ident()
         self._trains_in_eval_mode = not self._run.model.training
         if self._early:
             step, latest = self._run.step, self._run.gradients.last_backward
@@ -249,7 +261,11 @@ class Taps:
         capture = self._run.capture
         gated = graphed and not capture.in_region
         for listener in self.wanted(listeners, graphed=graphed):
-            with unseen_by_training(), capture.gated() if gated else nullcontext():
+            with (
+                self._delivering,
+                unseen_by_training(),
+                capture.gated() if gated else nullcontext(),
+            ):
                 listener.receive(tensor.detach(), mask, module)
 
     def _site(self, entry: NamedModule) -> "Site":

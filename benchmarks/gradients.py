@@ -32,7 +32,7 @@ def portable(bench: Bench) -> Iterator[Figure]:
     # Here the peer's temporaries stay in the cache, and it does best.
     middling = nn.ParameterList(torch.zeros(257, 256) for _ in range(bench.size(300, 2)))
     faster, _ = _portable(bench, "300 tensors of 257 x 256", middling, rounds=10)
-    yield faster._replace(at_least=None)
+    yield faster
 
 
 def call_by_call(gradients: list[Tensor]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Every kind of loss that the Hugging Face Trainer takes comes out as the joined batch's."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -162,6 +163,80 @@ def _own_losses_on_a_rank(rank, folder):
 
 def test_a_loss_of_the_user_on_two_ranks(tmp_path):
     on_ranks(2, _own_losses_on_a_rank, tmp_path)
+
+
+class OwnDivision(tf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        total = summed(model(inputs["input_ids"]), inputs["labels"])[0]
+        return self.divide(total, num_items_in_batch)
+
+
+def _as_the_trainer_does(self, total, count):
+    factor = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+    return total / count * factor
+
+
+def check_division(folder, divide, warning, ranks=1, **options):
+    model, rows = build("GPT2LMHeadModel"), token_rows([*LABELLED, 2])
+    reference = joined_batch_run(model, rows, next_token_loss)
+    kind = type("Divides", (OwnDivision,), {"divide": divide})
+    trainer = make_trainer(
+        folder, model, rows, kind, per_device_train_batch_size=2 // ranks, **options
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_trains_as(trainer, reference)
+    said = [str(each.message) for each in caught if "num_items_in_batch" in str(each.message)]
+    assert [warning in message for message in said] == ([True] if warning else [])
+
+
+def _divisions_on_a_rank(rank, folder):
+    def bare(self, total, count):
+        return total / count
+
+    check_division(folder, _as_the_trainer_does, None, ranks=2)
+    check_division(folder, bare, "also multiplies by the number of processes", ranks=2)
+    check_division(folder, bare, None, ranks=2, average_tokens_across_devices=False)
+
+
+def test_a_factor_for_the_ranks_that_cannot_be_ruled_out_is_warned_of(tmp_path):
+    on_ranks(2, _divisions_on_a_rank, tmp_path)
+
+
+def test_a_count_that_is_only_read_is_taken_for_a_divisor_with_a_warning(tmp_path):
+    check_division(tmp_path, lambda _, total, count: total / count.item(), "If it is a mean")
+
+
+@pytest.mark.filterwarnings("error:.*num_items_in_batch")
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "BertForMaskedLM"])
+@pytest.mark.parametrize("passes_it_on", [False, True])
+def test_logging_the_count_does_not_change_a_stock_models_loss(tmp_path, kind, passes_it_on):
+    class Logs(tf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.tokens, self.rate = num_items_in_batch.item(), 3 / num_items_in_batch
+            count = num_items_in_batch if passes_it_on else None
+            return super().compute_loss(model, inputs, return_outputs, count)
+
+    _, rows, loss = STOCK[kind]
+    model = build(kind)
+    reference = joined_batch_run(model, rows, loss)
+    assert_trains_as(make_trainer(tmp_path, model, rows, Logs), reference)
+
+
+def _padded_losses_on_a_rank(rank, folder):
+    model, (row,) = build("GPT2LMHeadModel"), token_rows([5])
+    total, weight = next_token_loss(model, default_collate([row]))
+    for name, options in OWN_LOSSES.items():
+        trainer = make_trainer(folder, model, per_device_eval_batch_size=2, **options)
+        watch(trainer)
+        for count in (8, 7, 3):
+            own = trainer.evaluate([row] * count) | trainer.predict([row] * count).metrics
+            expected = pytest.approx(total.item() / weight, rel=1e-5)
+            assert (own["eval_loss"], own["test_loss"]) == (expected, expected), (name, count)
+
+
+def test_the_trainers_own_losses_are_corrected_in_padded_batches_and_predictions(tmp_path):
+    on_ranks(2, _padded_losses_on_a_rank, tmp_path)
 
 
 def test_a_compiled_model_that_divides_by_the_count(tmp_path):

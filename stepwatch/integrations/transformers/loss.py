@@ -18,6 +18,7 @@ from stepwatch.core.loss.weighted import weighted_loss
 from stepwatch.core.run import Run
 from stepwatch.integrations.transformers import models
 from stepwatch.integrations.transformers.observer import LossObserver, Targets
+from stepwatch.integrations.transformers.watched import WatchedCount, WatchedFalse
 
 DATA_PARALLEL = (
     "MicrobatchLoss does not support nn.DataParallel, which the Trainer uses when one process sees "
@@ -29,6 +30,18 @@ _PLAIN_MEAN = (
     "weighs 1. train/loss and eval/loss are means of means, and the gradient is the Trainer's own, "
     "which may not be that of the joined batch. Return sw.weighted_loss(total, weight) from "
     "compute_loss, compute_loss_func or the model."
+)
+
+_ONLY_READ = (
+    "Your loss code reads num_items_in_batch, and MicrobatchLoss takes the loss to be a sum over "
+    "that number. If it is a mean, the loss and the gradient are too large. Divide by the tensor "
+    "itself, or return sw.weighted_loss(total, weight)."
+)
+_OWN_RANK_FACTOR = (
+    "Your compute_loss divides by num_items_in_batch, of which MicrobatchLoss gives it one rank's "
+    "share. If it also multiplies by the number of processes, the loss and the gradient are too "
+    "large by that factor. Multiply only `if self.args.average_tokens_across_devices`, as the "
+    "Trainer does, or return sw.weighted_loss(total, weight)."
 )
 
 
@@ -61,6 +74,7 @@ class TrainerLoss:
         from_model = self._weighs and not trainer.compute_loss_func
         self._stock = from_model and self._stock_head and self._stock_method
         self._observer = LossObserver(run.cleanup) if from_model and head is not None else None
+        self._averages_tokens = WatchedFalse()
         self.computed = False
         self.logged_share: Tensor | float = 1.0
         if self._weighs and self._known_head:
@@ -73,14 +87,19 @@ class TrainerLoss:
     ) -> Any:
         """Call `compute_loss`, tell the run of its result, and return what the Trainer needs."""
         run, microbatch = self._run, self._run.microbatch
-        if microbatch is None or microbatch.ended or run.phase == "predict":
+        if microbatch is not None and (microbatch.ended or run.phase == "predict"):
+            microbatch = None
+        if microbatch is None and (run.phase == "train" or not run.passes):
             return compute_loss(model, inputs, *args, **kw)
-        self.computed = True
         kw |= dict(zip(("return_outputs", "num_items_in_batch"), args, strict=False))
         counts = self._counts(inputs, kw.get("num_items_in_batch"))
         if counts.given is not None:
             kw["num_items_in_batch"] = counts.given
+        if microbatch is None:  # Only the Trainer's own metric gets this loss.
+            with self._computing(model, counts):
+                return compute_loss(model, inputs, **kw)
 
+        self.computed = True
         calls = microbatch.marks + len(microbatch.calls)
         with self._computing(model, counts):
             result = compute_loss(model, inputs, **kw)
@@ -99,8 +118,8 @@ class TrainerLoss:
         stack = ExitStack()
         if self._weighs:
             # A count for each rank replaces the Trainer's factor, which it puts on any loss.
-            args = self._trainer.args
-            stack.enter_context(_replaced(args, "average_tokens_across_devices", False))
+            self._averages_tokens = off = WatchedFalse()
+            stack.enter_context(_replaced(self._trainer.args, "average_tokens_across_devices", off))
         if self._observer is not None:
             if not self._stock_method:
                 self._observer.follow(model)
@@ -122,24 +141,31 @@ class TrainerLoss:
         if self._stock and labels is not None:
             # Some heads divide by the count and some ignore it. With this one, all give a mean.
             return _Counts(labels, per_rank, labels.clamp(min=least))
-        return _Counts(labels, per_rank, _WatchedCount.of(per_rank if self._weighs else items))
+        return _Counts(labels, per_rank, WatchedCount.of(per_rank if self._weighs else items))
 
     def _weigh(self, loss: Tensor, counts: _Counts) -> Tensor:
         """Deal with a loss that is not from `weighted_loss`."""
         labels, per_rank, given = counts
-        divided = isinstance(given, _WatchedCount) and given.divided
+        divided = isinstance(given, WatchedCount) and given.divided
         seen = self._targets_behind(loss)
         if self._stock and labels is not None:
             if seen is None:  # A regression, a fused kernel, or several cross-entropies.
                 return self._weigh_mean(loss, counts, labels, labels)
             by_given = seen.total is not None and given is not None
             return self._weigh_mean(loss, counts, given if by_given else seen.weight, seen.weight)
+        # A stock head that takes a mean does no more, whatever else the count was used for.
+        mean_is_final = self._stock_head or (self._known_head and not divided)
+        if seen is not None and seen.total is None and mean_is_final:
+            return self._weigh_mean(loss, counts, seen.weight, seen.weight)
         if per_rank is None or not divided:
-            if seen is not None and self._known_head and seen.total is None:
-                return self._weigh_mean(loss, counts, seen.weight, seen.weight)
-            self._warn_of_plain_mean()
+            self._warn_where_joined(_PLAIN_MEAN.format(model=type(self._run.model).__name__))
             self._run.intake.supply(loss=self._undivided(loss.detach(), counts))
             return loss
+        if not WatchedCount.divided_a_loss:
+            self._warn_where_joined(_ONLY_READ)
+        may_have_factor = seen is None and not self._averages_tokens.asked
+        if self._weighs and self._ranks_in_count() > 1 and may_have_factor:
+            self._run.warn_once(_OWN_RANK_FACTOR)
         weight = labels if labels is not None and self._stock_count else per_rank / self._window
         total = _widened(loss) * per_rank
         if seen is not None and seen.total is not None and self._stock_count:
@@ -162,11 +188,11 @@ class TrainerLoss:
         share = 1 / self._window if per_rank is None or labels is None else labels / per_rank
         return self._hand_over(weighted_loss(_widened(loss) * divisor, weight), counts, share)
 
-    def _warn_of_plain_mean(self) -> None:
+    def _warn_where_joined(self, message: str) -> None:
         trainer = self._trainer
         joins = self._window > 1 or trainer.args.world_size > 1
         if self._weighs and joins and self._run.phase == "train":
-            self._run.warn_once(_PLAIN_MEAN.format(model=type(self._run.model).__name__))
+            self._run.warn_once(message)
 
     def take_mean(self, loss: Tensor, inputs: Any) -> None:
         """Take the loss of an evaluation step that went around `compute_loss`."""
@@ -212,30 +238,6 @@ class TrainerLoss:
         return not by_count and trainer.compute_loss_func is None
 
 
-class _WatchedCount(Tensor):
-    """A `num_items_in_batch` that remembers whether anything was divided by it."""
-
-    # A number that was read out is taken to be read for a division.
-    _DIVISIONS = frozenset(
-        {"div", "div_", "divide", "true_divide", "reciprocal", "pow", "item", "__float__"}
-        | {"__int__", "__truediv__", "__rtruediv__", "__itruediv__", "__rdiv__", "__idiv__"}
-    )
-    divided = False  # On the class, since a move to a device makes another tensor.
-
-    @classmethod
-    def of(cls, count: Tensor) -> "_WatchedCount":
-        _WatchedCount.divided = False
-        return count.as_subclass(cls)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") not in cls._DIVISIONS:
-            return super().__torch_function__(func, types, args, kwargs)
-        _WatchedCount.divided = True
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
-
-
 def _as_share(
     per_rank: Tensor, share: float | None, loss: Tensor, total: Tensor, weight: Tensor, count: Any
 ) -> Tensor:
@@ -243,7 +245,7 @@ def _as_share(
 
     What the model adds to `total / count`, such as a router's loss, is a mean of this microbatch.
     """
-    if not _WatchedCount.divided:  # The count is not the window's.
+    if not WatchedCount.divided:  # The count is not the window's.
         return loss
     main = (total / count).to(loss.device)
     return main + (loss - main) * (weight.to(loss.device) / per_rank if share is None else share)

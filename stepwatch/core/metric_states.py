@@ -68,6 +68,7 @@ def reset_in_place(metric: Metric | MetricCollection) -> None:
     before = [(member, tensor_states(member)) for member in members]
     metric.reset()
     for member, states in before:
+        member._update_count = 0  # A wrapper keeps its count, and a collection spreads that.
         for name, old in states.items():
             new = getattr(member, name)
             # A state that was assigned, not updated, may be a tensor that the user still needs.

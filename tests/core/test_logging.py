@@ -103,6 +103,21 @@ def _update(metrics, batch):
         metric.update((batch["x"][:, 0] > 0).long(), (batch["y"] > 0).long())
 
 
+@pytest.mark.parametrize("name", ["collection", "extremes", "running", "error"])
+def test_a_wrapper_with_no_update_logs_nothing(name):
+    class Scores(sw.Callback):
+        def __init__(self):
+            self.metric = (_wrapped_metrics() | {"error": 1 - MulticlassAccuracy(2)})[name]
+
+        def on_train_step_end(self, state):
+            if state.step == 2:
+                _update({name: self.metric}, state.batch)
+            state.log(name, self.metric)
+
+    job = run("loop", Job(make_batches([9] * 3), [Scores()], loss=plain_mean))
+    assert job.column("step") == [2]
+
+
 def test_wrappers_inside_a_module_keep_training_and_evaluation_apart():
     class Scores(sw.Callback):
         def __init__(self):

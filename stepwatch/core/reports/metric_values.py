@@ -25,8 +25,7 @@ def compute_and_reset(
             "log it from on_train_step_end or on_epoch_end."
         )
     members = [module for module in metric.modules() if isinstance(module, Metric)]
-    updated = any(member.update_called for member in members)
-    updated |= any(vars(member).get("_num_vals_seen") for member in members)  # As `Running` counts.
+    updated = any(map(_has_updates, members))
     purpose = f"state.log({key!r}) of a Metric"
     by_rank = [theirs for (theirs,) in ranks.meet(purpose, updated)]
     if not any(by_rank):
@@ -41,6 +40,14 @@ def compute_and_reset(
         values = [(name, value, weight) for name, value in _scalars(key, metric.compute())]
     reset_in_place(metric)
     return values
+
+
+def _has_updates(metric: Metric) -> bool:
+    """A wrapper with no state leaves that to its members: its own count may start at 1."""
+    wraps = any(isinstance(inner, Metric) and inner is not metric for inner in metric.modules())
+    if wraps and not metric._defaults.keys() & vars(metric).keys():
+        return False
+    return metric.update_called or bool(vars(metric).get("_num_vals_seen"))  # As `Running` counts.
 
 
 def _shape_empty_lists(members: list[Metric], ranks: Ranks, purpose: str) -> None:

@@ -146,6 +146,8 @@ class TNTAdapter(Adapter, tnt.Callback):
                 wrap(f"get_next_{phase}_batch", partial(_fail_on_interrupt, run, _fetch, run))
                 wrap(f"{phase}_step", partial(_fail_on_interrupt, run, self._step, unit, phase))
                 wrap(f"on_{phase}_epoch_end", partial(self._end_pass, phase))
+        if training and state.eval_state is not None:  # The unit's hook comes before ours.
+            wrap("on_eval_start", partial(_set_up_evaluation, run))
         if isinstance(unit, AutoUnit):
             wrap("compute_loss", partial(_compute_loss, run, unit))
             wrap("_update_weights", partial(_update_weights, run))
@@ -228,6 +230,11 @@ def _fail_on_interrupt(run: Run, method: Callable[..., Any], *args: Any) -> Any:
 def _fetch(run: Run, get_next: Callable[..., Any], *args: Any) -> Any:
     run.begin_fetch()
     return get_next(*args)
+
+
+def _set_up_evaluation(run: Run, on_eval_start: Callable[[Any], None], state: Any) -> None:
+    run.dispatcher.private("_on_evaluation_setup")
+    on_eval_start(state)
 
 
 def _steps_early(unit: Any) -> bool | None:

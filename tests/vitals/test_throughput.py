@@ -104,6 +104,12 @@ def test_lightnings_validation_prefetch_and_bare_weights_are_left_out(clock, tmp
     assert job.column("throughput/data_wait_share") == [1 / 4] * 8
 
 
+def test_a_units_preparation_for_evaluation_is_left_out(clock, monkeypatch):
+    monkeypatch.setattr(hosts.HandWritten, "on_eval_start", lambda *_: clock.advance(400))
+    job = timed_job(clock, sw.Throughput(), eval_loader=make_batches([5]), eval_every=2)
+    assert hosts.run("tnt-by-hand", job).column("throughput/steps_per_second") == [1 / 4] * 8
+
+
 def evaluate(loop, clock, *, breaks=False):
     for _ in loop.epoch(range(2), phase="eval"):
         clock.advance(100)

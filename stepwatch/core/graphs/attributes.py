@@ -108,7 +108,7 @@ def is_library(code: Any) -> bool:
 def fields_of(value: object) -> dict[str, Any]:
     """Return an object's attributes. A library's slots are left out, as many are caches."""
     fields = dict(getattr(value, "__dict__", {}))
-    for name, member in _class_members(type(value)):
+    for name, member in class_members(type(value)):
         if isinstance(member, MemberDescriptorType):
             with suppress(AttributeError):
                 fields[name] = member.__get__(value)
@@ -117,10 +117,10 @@ def fields_of(value: object) -> dict[str, Any]:
 
 def _class_data(kind: type) -> dict[str, Any]:
     data = _SCALAR | _CONTAINER | dict | Tensor | np.ndarray
-    return {name: member for name, member in _class_members(kind) if isinstance(member, data)}
+    return {name: member for name, member in class_members(kind) if isinstance(member, data)}
 
 
-def _class_members(kind: type) -> list[tuple[str, Any]]:
+def class_members(kind: type) -> list[tuple[str, Any]]:
     own = [base for base in reversed(kind.__mro__) if not is_library(base)]
     return [item for base in own for item in vars(base).items() if not item[0].startswith("__")]
 

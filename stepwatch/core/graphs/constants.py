@@ -6,7 +6,8 @@ They are found in the bytecode. Watching the reads themselves would make compile
 import dis
 import inspect
 from argparse import Namespace
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections import UserDict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -14,17 +15,27 @@ from numbers import Number
 from types import CodeType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd import Function
 
-from stepwatch.core.graphs.attributes import is_library
+from stepwatch.core.graphs.attributes import class_members, is_library
 from stepwatch.core.graphs.inputs import Inputs
+from stepwatch.core.graphs.memory import Memory, entries
 
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+_LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _FLIPPED_BY_EVALUATION = "require_forward_param_sync"  # DDP's, about buffers alone.
 
 
 class _Key(str):
     """A link of a chain that is written `["key"]` or `.get("key")`."""
+
+
+class _Index(_Key):
+    """One that is written `[0]` or `.get(0)`."""
+
+
+_UNPACKED = _Key("**")  # The last link of `f(**options)`.
 
 
 class _Method(str):
@@ -54,11 +65,21 @@ class _Constant(NamedTuple):
 
 
 class Constants:
-    """What a function reads of closures, globals, its arguments and the model's attributes."""
+    """What a function reads of closures, globals, its arguments and the model's attributes.
+
+    The modules and tensors that it meets on the way go to `memory`.
+    """
 
     def __init__(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        model: nn.Module,
+        memory: Memory,
     ) -> None:
+        self._memory = memory
+        self._opened: dict[int, Any] = {}
         self._found: dict[Hashable, _Constant] = {}
         self._parsed: dict[CodeType, _Code] = {}
         self._scanned: set[tuple[int, int]] = set()
@@ -77,7 +98,9 @@ class Constants:
             if not any(each is value for value in bound.values()):
                 self._enter(type(each).__name__, each)
         for path, holder in list(self._passed.values()):
-            fields = {*getattr(holder, "__dict__", ()), *getattr(holder, "_buffers", ())}
+            fields = {*getattr(holder, "__dict__", ())}
+            fields.update(holder._buffers.keys() if isinstance(holder, nn.Module) else ())
+            fields.update(name for name, _ in class_members(type(holder)))  # Defaults and slots.
             for name in sorted(fields & self._names):
                 self._follow(path, holder, (path, name), ())
 
@@ -93,12 +116,17 @@ class Constants:
 
     def _enter(self, path: str, value: Any, bound: _Bound = None) -> None:
         """Take in a value that the code calls, or hands on."""
+        self._memory.hold(path, value)
         if isinstance(value, partial):
             self._enter(path, value.func, bound)
             for part in (*value.args, *value.keywords.values()):
                 self._enter(path, part)
         elif inspect.ismethod(value):
-            self._scan(value.__func__, path, value.__self__, bound)
+            owner = value.__self__
+            self._scan(value.__func__, path, owner, bound)
+            if isinstance(owner, type) and issubclass(owner, Function):
+                for method in (owner.forward, owner.setup_context, owner.backward):
+                    self._scan(method, path, None, None)
         elif inspect.isfunction(value):
             self._scan(value, path, None, bound)
         elif _is_open(value) and id(value) not in self._passed:
@@ -107,10 +135,16 @@ class Constants:
             self._scan_method(path, value, "forward" if is_module else "__call__", bound)
             for name, child in value.named_children() if is_module else ():
                 self._enter(f"{path}.{name}", child)
+        if id(value) not in self._opened:
+            self._opened[id(value)] = value
+            for name, _, item in entries(path, value):
+                self._enter(name, item)
 
     def _scan_method(self, path: str, holder: Any, name: str, bound: _Bound = None) -> None:
         for kind in type(holder).__mro__:
             member = vars(kind).get(name)
+            if isinstance(member, classmethod | staticmethod):
+                self._enter(path, member.__get__(holder, type(holder)))
             self._scan(member.fget if isinstance(member, property) else member, path, holder, bound)
 
     def _scan(self, function: Any, path: str, holder: Any, bound: _Bound) -> None:
@@ -124,6 +158,7 @@ class Constants:
         source = function.__code__
         code = self._parsed.get(source) or self._parsed.setdefault(source, _parse(source))
         cells = dict(zip(source.co_freevars, function.__closure__ or (), strict=True))
+        defaults = _defaults(function) if own else {}
         for chain in code.chains:
             variable, carried = chain[0], chain[:1] in code.carried
             if holder is not None and (variable,) == source.co_varnames[:1]:
@@ -136,6 +171,8 @@ class Constants:
                 self._follow(variable, value, chain, code.carried)
             elif own and variable not in code.globals:
                 self._names.update(n for n in chain[1:2] if not isinstance(n, _Key | _Method))
+                if variable in defaults:
+                    self._follow(variable, defaults[variable], chain, code.carried)
             elif own and variable in (scope := function.__globals__):
                 read = partial(scope.get, variable)
                 value = self._note((id(scope), variable), variable, read, carried)
@@ -144,10 +181,18 @@ class Constants:
     def _follow(self, path: str, value: Any, chain: _Chain, carried: Collection[_Chain]) -> None:
         """Note each link of a chain whose variable holds `value`."""
         for length, name in enumerate(chain[1:], 2):
+            if isinstance(value, nn.Module | tuple):  # Methods and fields are not followed.
+                self._memory.hold(path, value)
+            if name is _UNPACKED and isinstance(value, Mapping):
+                self._note((id(value), name), path, partial(_items, value), False)
+                break
             if isinstance(name, _Key):
-                if not isinstance(value, dict):
+                if not isinstance(value, Mapping | list | tuple):
                     break
-                path, read = f"{path}[{name!r}]", partial(value.get, name)
+                key = int(name) if isinstance(name, _Index) else str(name)
+                path, read = f"{path}[{key!r}]", partial(_item, value, key)
+            elif name in ("items", "values") and isinstance(value, dict | UserDict):
+                break
             elif not _is_open(value) or name == _FLIPPED_BY_EVALUATION:
                 return
             else:
@@ -156,16 +201,19 @@ class Constants:
                     self._scan_method(path, value, name)
                     return
                 path, read = f"{path}.{name}", partial(_attribute, value, name)
-            if isinstance(child := read(), nn.Module | nn.Parameter):  # Many, and they stay.
-                value = child
+            if _is_registered(value, name):  # There are many, and `memory` checks them faster.
+                value = read()
             else:
-                value = self._note((id(value), name), path, read, chain[:length] in carried)
+                link = id(value), name, isinstance(name, _Index)
+                value = self._note(link, path, read, chain[:length] in carried)
         self._enter(path, value)
 
     def _note(self, key: Hashable, path: str, read: Callable[[], Any], carried: bool) -> Any:
         if carried or key not in self._found:
             self._found[key] = _Constant(path, read, read(), carried)
-        return self._found[key].value
+        if isinstance(value := self._found[key].value, Tensor):
+            self._memory.hold(path, value)
+        return value
 
 
 def _parse(source: CodeType) -> _Code:
@@ -191,15 +239,19 @@ def _parse(source: CodeType) -> _Code:
             target = (*chains[-1], name)
             if len(chains[-1]) == 1:
                 chains.pop()  # Assigning to an object's attribute does not hand the object on.
-        elif is_growing and kind == "LOAD_CONST" and isinstance(name, str):
+        elif is_growing and kind == "DICT_MERGE":
+            chains[-1] += (_UNPACKED,)
+        elif is_growing and kind in _LITERALS and type(name) in (str, int):
+            key = _Key(name) if isinstance(name, str) else _Index(name)
             if following.opname == "BINARY_SUBSCR" or following.argrepr == "[]":
-                chains[-1] += (_Key(name),)
+                chains[-1] += (key,)
                 next(pairs, None)
                 continue
             if following.opname == "STORE_SUBSCR":
-                target = (*chains[-1], name)
+                target = (*chains[-1], key)
+                chains[-1] += (_Method("__setitem__"),)  # This hands nothing on either.
             elif isinstance(chains[-1][-1], _Method) and chains[-1][-1] == "get":
-                chains[-1] = (*chains[-1][:-1], _Key(name))
+                chains[-1] = (*chains[-1][:-1], key)
         if target and target not in assigned:
             was_read = any(chain[: len(target)] == target for chain in chains)
             (code.carried if was_read else assigned).add(target)
@@ -219,6 +271,25 @@ def _is_open(value: Any) -> bool:
     if isinstance(value, nn.Module | Namespace | SimpleNamespace):
         return True
     return not is_library(value if isinstance(value, ModuleType | type) else type(value))
+
+
+def _is_registered(holder: Any, name: str) -> bool:
+    return isinstance(holder, nn.Module) and (name in holder._modules or name in holder._parameters)
+
+
+def _defaults(function: Any) -> dict[str, Any]:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    positional = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    return dict(positional) | (function.__kwdefaults__ or {})
+
+
+def _item(holder: Any, key: str | int) -> Any:
+    with suppress(Exception):  # As in `_attribute`.
+        return holder.get(key) if isinstance(holder, Mapping) else holder[key]
+
+
+def _items(holder: Mapping[Any, Any]) -> list[Any]:
+    return list(holder.items())
 
 
 def _contents(cell: Any) -> Any:

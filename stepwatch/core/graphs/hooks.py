@@ -136,6 +136,9 @@ class CapturedHooks:
         callbacks = {id(callback): callback for callback, _ in self._called}.values()
         self._pinned = [(c, m, tensor_states(m)) for c in callbacks for _, m in metrics_of(c)]
 
+    def held(self) -> list[tuple[str, Any]]:
+        return [each for reads in self._reads.values() for each in reads.held().items()]
+
     def before_replay(self) -> None:
         for reads in self._reads.values():
             reads.check()

@@ -130,6 +130,11 @@ class StaticGradients:
             for parameter, gradient in self._before.items():
                 parameter.grad = gradient
 
+    def held(self) -> list[tuple[str, Any]]:
+        """Return the gradients that a capture will add to, and those that it has left."""
+        used = [*(p.grad for p in self._starts_anew), *self._after.values()]
+        return [("a parameter's .grad", gradient) for gradient in used]
+
     def before_replay(self, *, accumulated: bool, steps: bool) -> None:
         """`accumulated` says that the step has had a backward pass, `steps` that this ends it."""
         if self._trained != [p.requires_grad for p in self._parameters]:

@@ -67,6 +67,11 @@ class Reads:
                     + "".join(map(str, lines))
                 )
 
+    def held(self) -> dict[str, Any]:
+        """Return the values that the graph holds, by path."""
+        name = type(self._callback).__name__
+        return {f"{name}'s {path}": entry.value for path, entry in self._captured.items()}
+
     def _values(self) -> attributes.Snapshot:
         found: attributes.Snapshot = {}
         for path, root in self._roots.items():

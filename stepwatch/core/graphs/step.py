@@ -12,6 +12,7 @@ from stepwatch.core.graphs.constants import Constants
 from stepwatch.core.graphs.graph import Graph
 from stepwatch.core.graphs.hazards import CaptureError
 from stepwatch.core.graphs.inputs import Inputs, cloned
+from stepwatch.core.graphs.memory import Memory
 from stepwatch.core.graphs.region import Region
 
 if TYPE_CHECKING:
@@ -29,6 +30,11 @@ _OTHER_INPUTS = (
 _CHANGED = (
     "A graphed step reads {}, which has changed since the capture. While it differs, calls run "
     "eagerly. Keep it in one tensor and change that in place, pass it as a tensor argument, or "
+    "call loop.graphed() again after the change."
+)
+_REPLACED = (
+    "A graphed step holds {}, which has been replaced or given other memory since the capture. "
+    "While it differs, calls run eagerly. Change it in place, with copy_ or load_state_dict(), or "
     "call loop.graphed() again after the change."
 )
 _CARRIED = (
@@ -72,11 +78,12 @@ class GraphedStep:
     ) -> None:
         self._regardless = regardless
         self._constants: Constants | None = None
+        self._memory = Memory()
         self._run, self._function, self._warmup, self._graph = run, function, warmup, graph
         self._candidates: list[_Candidate] = []
         self._captured: _Candidate | None = None
         self._warned: set[str] = set()
-        self._modules = list(run.model.modules())
+        self._modules: list[torch.nn.Module] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run, graph = self._run, self._graph
@@ -85,6 +92,8 @@ class GraphedStep:
             return self._eagerly(_NO_CUDA, (args, kwargs))
         if run.phase != "train":
             return self._eagerly(_NOT_TRAINING, (args, kwargs))
+        if self._captured is None:  # The loop may still replace some.
+            self._modules = list(run.model.modules())
         chosen = self._captured or self._candidate(Inputs((args, kwargs)).signature + self._modes())
         if chosen is None:
             return self._eagerly(_OTHER_INPUTS, (args, kwargs))
@@ -102,16 +111,22 @@ class GraphedStep:
         if self._captured is None:
             if not Inputs((args, kwargs)).tensors:
                 raise CaptureError(_NO_TENSORS)
-            if not self._regardless:
-                self._constants = Constants(self._function, args, kwargs, run.setup.model)
-            self._capture(chosen, inputs, graph)
+            chosen.region._gradients.allocate()
+            carried = None
+            if self._regardless:
+                self._capture(chosen, inputs, graph)
+            else:
+                carried = self._capture_and_note(chosen, inputs, graph, (args, kwargs))
             chosen.captured_signature = signature
-            if self._constants and (path := self._constants.settle()):
-                warnings.warn(_CARRIED.format(path), stacklevel=3)
+            self._captured, self._candidates = chosen, []
+            if carried:
+                warnings.warn(_CARRIED.format(carried), stacklevel=3)
         elif signature != chosen.captured_signature:
             return self._eagerly(_OTHER_INPUTS, (args, kwargs))
         elif self._constants and (path := self._constants.changed()):
             return self._eagerly(_CHANGED.format(path), (args, kwargs))
+        elif path := self._memory.changed():
+            return self._eagerly(_REPLACED.format(path), (args, kwargs))
         with chosen.region.replay():
             for static, tensor in zip(chosen.static, inputs.tensors, strict=True):
                 static.copy_(tensor, non_blocking=True)
@@ -132,6 +147,25 @@ class GraphedStep:
         self._candidates.append(_Candidate(signature, Region(self._run)))
         return self._candidates[-1]
 
+    def _capture_and_note(
+        self, chosen: _Candidate, inputs: Inputs, graph: Graph, arguments: tuple[Any, Any]
+    ) -> str | None:
+        """Note what the graph holds. Return a value that the step carries on in Python."""
+        region, memory = chosen.region, Memory()
+        memory.hold("model", self._run.setup.model)
+        for optimizer in region._warm.stepped if region._warm else ():
+            memory.hold(type(optimizer).__name__, optimizer)
+        constants = Constants(self._function, *arguments, self._run.setup.model, memory)
+        for path, gradient in region._gradients.held():
+            memory.hold(path, gradient)
+        aliases = memory.aliases()
+        self._capture(chosen, inputs, graph)
+        for path, value in (*region._gradients.held(), *region._hooks.held()):
+            memory.hold(path, value)
+        replaced = memory.settle(aliases)
+        self._constants, self._memory = constants, memory
+        return constants.settle() or replaced
+
     def _capture(self, chosen: _Candidate, inputs: Inputs, graph: Graph) -> None:
         if any(tensor.requires_grad for tensor in inputs.tensors):
             raise CaptureError(
@@ -142,12 +176,10 @@ class GraphedStep:
             t.to(self._run.device, non_blocking=True, copy=True) for t in inputs.tensors
         ]
         args, kwargs, batch = inputs.with_tensors(chosen.static)
-        chosen.region._gradients.allocate()
         versions = [tensor._version for tensor in chosen.static]
         with chosen.region.capture(batch), graph.capture():
             chosen.result = cloned(self._function(*args, **kwargs))
         chosen.written = [i for i, t in enumerate(chosen.static) if t._version != versions[i]]
-        self._captured, self._candidates = chosen, []
 
     def _eagerly(self, why: str, arguments: Any) -> Any:
         self._warn_once(why)

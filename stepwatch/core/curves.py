@@ -65,7 +65,8 @@ class Divergence:
 
     The rise is measured from the lowest median of any earlier stretch in the window, which a slow
     climb cannot drag along as it does a running mean. It has to exceed the tolerance, the noise,
-    and a share of all that the series has fallen, so that a wobble near 0 is none.
+    and a share of all that the series has fallen, so that a wobble near 0 is none. The noise is
+    that from before the rise, or a blow-up would excuse the plateau that it settles on.
 
     A series that rises at once has no such stretch, and is compared with its first value. One that
     begins with both signs has no level to take a share of, and may wander around 0.
@@ -89,6 +90,10 @@ class Divergence:
         span = min(max(len(self._values) // 4, SHORTEST_SPAN), self._patience)
         span = span if young else self._patience
         rise = self._rise(span, self._patience / span)
+        if rise and self._is_falling_back(rise):
+            # The window waits, so that the level to return to outlasts a fall of any length.
+            del self._values[-span]
+            rise = None
         if rise is None and len(self._values) >= self._patience:
             rise = self._rise_from_first(span, may_recover=True)
         return rise
@@ -99,7 +104,8 @@ class Divergence:
             return Rise(len(self._values), math.inf, None)
         spans = range(SHORTEST_SPAN, self._patience, SHORTEST_SPAN)
         rises = (self._rise(span, math.sqrt(self._patience / span)) for span in reversed(spans))
-        return next(filter(None, rises), None) or self._rise_from_first(SHORTEST_SPAN)
+        lasting = (rise for rise in rises if rise and not self._is_falling_back(rise))
+        return next(lasting, None) or self._rise_from_first(SHORTEST_SPAN)
 
     def state_dict(self) -> dict[str, Any]:
         # As text, because some hosts keep their state in JSON, which has no infinity.
@@ -119,21 +125,28 @@ class Divergence:
             lost = len(values) >= self._patience and np.isinf(values[-self._patience :]).all()
             return Rise(self._patience, math.inf, None) if lost else None
         size = min(span, len(earlier))
-        stretches = earlier[len(earlier) % size :].reshape(-1, size)
-        best = float(_median(stretches).min())
+        levels = _median(earlier[len(earlier) % size :].reshape(-1, size))
+        best = float(levels.min())
         floor = float(np.sort(recent)[span // 5])  # Four in five values are at least this.
         rise = floor - best
         if rise <= self._tolerance * caution * abs(best):
             return None
         if rise <= _wobble(best, float(_median(_array(self._opening))) - best, caution):
             return None
+        # The last stretches that are as high belong to the rise, and their scatter is no noise.
+        risen = int(np.argmax(levels[::-1] < floor))
+        earlier = earlier[: len(earlier) - risen * size]
         start = self._opening[:SHORTEST_SPAN]
         if min(start) < 0 < max(start) and _is_wandering(floor, best, earlier, caution):
             return None
         noise = _noise(earlier, lag=min(span, len(earlier) // 4))
-        if rise <= _NOISE_WIDTHS * noise * math.sqrt(caution) or _is_recovering(recent, best):
+        if rise <= _NOISE_WIDTHS * noise * math.sqrt(caution):
             return None
         return Rise(span, float(_median(recent)), best)
+
+    def _is_falling_back(self, rise: Rise) -> bool:
+        recent = _array(self._values)[-rise.span :]
+        return rise.best is not None and _is_recovering(recent, rise.best)
 
     def _rise_from_first(self, span: int, *, may_recover: bool = False) -> Rise | None:
         """One value may be low by chance, so all later ones must be far above it."""

@@ -196,6 +196,88 @@ def test_divergence_stops_the_run(shape, length, first, last):
     assert error.key == "train/loss" and first <= error.step <= last
 
 
+def blow_up(at, peak, decay, plateau):
+    """Falls from 2.1 to 0.5, leaps to `peak`, and sinks to `plateau`."""
+
+    def shape(t, n):
+        after = plateau + peak * np.exp(-np.maximum(t - at, 0) / decay)
+        return np.where(t < at, 0.5 + 1.6 * np.exp(-5 * t / at), after) * (1 + 0.1 * n)
+
+    return shape
+
+
+# The shape, and the step by which it has to stop.
+STAYS_UP = {
+    "a plateau after a blow-up": (blow_up(500, 1e4, 30, plateau=2.5), 1000),
+    "a plateau in a young run": (blow_up(150, 1e4, 10, plateau=2.5), 400),
+    "a plateau after a fall that outlasts the window": (blow_up(500, 1e12, 40, plateau=2.5), 1900),
+    "a plateau after a loss around 0": (
+        lambda t, n: 0.3 * n + (t >= 600) * (3 + 1000 * np.exp(-abs(t - 600) / 40)),
+        1100,
+    ),
+    "erratic": (
+        lambda t, n: np.where(t < 700, 2 + 8 * np.exp(-t / 100) + 0.1 * n, 20 * np.exp(2 * n)),
+        1400,
+    ),
+    "erratic after a loss around 0": (
+        lambda t, n: np.where(t < 600, 0.3 * n, 5 * np.exp(2 * n)),
+        1400,
+    ),
+}
+
+
+@pytest.mark.parametrize(("shape", "last"), STAYS_UP.values(), ids=STAYS_UP)
+def test_a_blow_up_does_not_excuse_what_follows(shape, last):
+    for seed in range(4):
+        _, error = replay(curve(shape, last + 50, seed))
+        assert isinstance(error, sw.DivergenceError) and error.step <= last
+
+
+@pytest.mark.parametrize(("peak", "decay"), [(1e4, 30), (1e12, 40)])
+def test_a_blow_up_that_falls_all_the_way_back_does_not_stop(peak, decay):
+    rows, error = replay(curve(blow_up(500, peak, decay, plateau=0.5), 2000))
+    assert (len(rows), error) == (2000, None)
+
+
+def test_a_resume_during_the_fall_from_a_blow_up_keeps_the_verdict():
+    values = curve(blow_up(150, 1e12, 10, plateau=2.5), 700)
+    model, guard = torch.nn.Linear(1, 1), sw.SpikeGuard(window=200)
+    optimizer = torch.optim.SGD(model.parameters())
+    first, second = (
+        LoopAdapter([Curve(values), each], model=model, optimizer=optimizer, sinks=[])
+        for each in (guard, sw.SpikeGuard(window=200))
+    )
+    with first:
+        for _ in first.epoch(range(350)):
+            sw.gradients_ready()
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(sw.DivergenceError) as caught, second:
+        for _ in second.epoch(range(350)):
+            sw.gradients_ready()
+    assert str(caught.value) == str(replay(values, sw.SpikeGuard(window=200))[1])
+    assert caught.value.best < 1
+
+
+def test_a_network_that_a_high_learning_rate_killed_stops_the_run():
+    torch.manual_seed(0)
+    linear, relu = torch.nn.Linear, torch.nn.ReLU
+    model = torch.nn.Sequential(linear(16, 32), relu(), linear(32, 32), relu(), linear(32, 8))
+    teacher, optimizer = torch.randn(16, 8), torch.optim.Adam(model.parameters(), 3e-3)
+    callbacks = [sw.MicrobatchLoss(), sw.SpikeGuard()]
+    loop = LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[])
+    with pytest.raises(sw.DivergenceError) as caught, loop:
+        for index in loop.epoch(range(1000)):
+            if index == 500:
+                optimizer.param_groups[0]["lr"] = 10.0
+            inputs = torch.randn(32, 16)
+            labels = (inputs @ teacher + torch.randn(32, 8)).argmax(1)
+            loss = torch.nn.functional.cross_entropy(model(inputs), labels, reduction="sum")
+            sw.weighted_loss(loss, 32).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert caught.value.step > 500 and caught.value.best < 1 < caught.value.level
+
+
 def test_other_keys_stop_the_run_only_if_asked():
     flat, rising = np.ones(100), Curve(1 + 50.0 * (np.arange(100) >= 50), "grad/l2")
     rows, error = replay(flat, rising, sw.SpikeGuard("grad/l2"))

@@ -207,6 +207,47 @@ def test_a_count_that_is_only_read_is_taken_for_a_divisor_with_a_warning(tmp_pat
     check_division(tmp_path, lambda _, total, count: total / count.item(), "If it is a mean")
 
 
+class FusedDivision(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, total, count):
+        ctx.count = count
+        return total / count
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / ctx.count, None
+
+
+@pytest.mark.parametrize(
+    "divide", [lambda total, count: total * (1.0 / count), FusedDivision.apply]
+)
+def test_other_ways_to_divide_raise_no_alarm(tmp_path, divide):
+    check_division(tmp_path, staticmethod(divide), None)
+
+
+def test_a_mean_beside_a_division_for_logging_is_warned_of(tmp_path):
+    def divide(self, total, count):
+        self.rate = total.detach() / count
+        return total / 7
+
+    kind = type("Logs", (OwnDivision,), {"divide": divide})
+    trainer = make_trainer(tmp_path, build("GPT2LMHeadModel"), token_rows(), kind)
+    watch(trainer)
+    with pytest.warns(UserWarning, match="If it is a mean"):
+        trainer.train()
+
+
+def test_a_loss_function_that_makes_a_share_of_its_mean(tmp_path):
+    def share(logits, labels, vocab_size, num_items_in_batch, **_):
+        logits, labels = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return F.cross_entropy(logits, labels) * (labels != -100).sum() / num_items_in_batch
+
+    model, rows = build("LlamaForCausalLM"), token_rows([8, 2, 3, 7, 5, 4])
+    reference = joined_batch_run(model, rows, next_token_loss)
+    model.loss_function = share
+    assert_trains_as(make_trainer(tmp_path, model, rows, CallsSuper), reference)
+
+
 @pytest.mark.filterwarnings("error:.*num_items_in_batch")
 @pytest.mark.parametrize("kind", ["LlamaForCausalLM", "BertForMaskedLM"])
 @pytest.mark.parametrize("passes_it_on", [False, True])
@@ -233,6 +274,21 @@ def _padded_losses_on_a_rank(rank, folder):
             own = trainer.evaluate([row] * count) | trainer.predict([row] * count).metrics
             expected = pytest.approx(total.item() / weight, rel=1e-5)
             assert (own["eval_loss"], own["test_loss"]) == (expected, expected), (name, count)
+
+
+def _uneven_ranks(rank, folder):
+    model = build("LlamaForCausalLM")
+    trainer = make_trainer(folder, model, per_device_eval_batch_size=2)
+    watch(trainer)
+    for rows in (token_rows([8, 7, 2, 3]), token_rows([8, 7, 0, 0])):
+        total, weight = next_token_loss(model, default_collate(rows))
+        own = trainer.evaluate(rows) | trainer.predict(rows).metrics
+        expected = pytest.approx(total.item() / weight, rel=1e-6)
+        assert (own["eval_loss"], own["test_loss"], own["eval/loss"]) == (expected,) * 3
+
+
+def test_the_trainers_own_loss_of_one_batch_weighs_ranks_by_their_labels(tmp_path):
+    on_ranks(2, _uneven_ranks, tmp_path)
 
 
 def test_the_trainers_own_losses_are_corrected_in_padded_batches_and_predictions(tmp_path):

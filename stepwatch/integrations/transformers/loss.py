@@ -69,6 +69,7 @@ class TrainerLoss:
         head = models.pretrained_model(trainer.model)
         self._known_head = head is not None and models.means_over_labels(head)
         self._stock_head = self._known_head and models.has_stock_forward(head)
+        self._stock_loss = self._stock_head and models.has_stock_loss_function(head)
         self._stock_method = not _overrides(trainer, "compute_loss")
         self._stock_count = not _overrides(trainer, "get_batch_samples", "_get_num_items_in_batch")
         from_model = self._weighs and not trainer.compute_loss_func
@@ -97,7 +98,8 @@ class TrainerLoss:
             kw["num_items_in_batch"] = counts.given
         if microbatch is None:  # Only the Trainer's own metric gets this loss.
             with self._computing(model, counts):
-                return compute_loss(model, inputs, **kw)
+                result = compute_loss(model, inputs, **kw)
+            return self._for_own_metric(result, counts)
 
         self.computed = True
         calls = microbatch.marks + len(microbatch.calls)
@@ -111,8 +113,18 @@ class TrainerLoss:
         else:
             loss = self._weigh(loss.mean() if self._trainer.args.n_gpu > 1 else loss, counts)
         if run.phase != "train":
-            return result
+            return self._for_own_metric(result, counts)
         return (loss, outputs) if isinstance(result, tuple) else loss
+
+    def _for_own_metric(self, result: Any, counts: _Counts) -> Any:
+        """The Trainer averages the ranks' losses, so give a rank's mean its share of the labels."""
+        labels, per_rank, _ = counts
+        if not self._stock or labels is None or per_rank is None or self._ranks_in_count() == 1:
+            return result
+        loss, *others = result if isinstance(result, tuple) else (result,)
+        share = labels / per_rank
+        loss = torch.where(share == 0, 0.0, loss * share)
+        return (loss, *others) if isinstance(result, tuple) else loss
 
     def _computing(self, model: Any, counts: _Counts) -> ExitStack:
         stack = ExitStack()
@@ -153,8 +165,9 @@ class TrainerLoss:
                 return self._weigh_mean(loss, counts, labels, labels)
             by_given = seen.total is not None and given is not None
             return self._weigh_mean(loss, counts, given if by_given else seen.weight, seen.weight)
-        # A stock head that takes a mean does no more, whatever else the count was used for.
-        mean_is_final = self._stock_head or (self._known_head and not divided)
+        # A stock loss that takes a mean does no more, whatever else the count was used for.
+        for_other_use = self._stock_loss and not WatchedCount.divided_a_loss
+        mean_is_final = self._known_head and (not divided or for_other_use)
         if seen is not None and seen.total is None and mean_is_final:
             return self._weigh_mean(loss, counts, seen.weight, seen.weight)
         if per_rank is None or not divided:

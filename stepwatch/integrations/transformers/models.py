@@ -42,6 +42,10 @@ def has_stock_forward(head: Any) -> bool:
     return type(head).forward.__module__.startswith("transformers.")
 
 
+def has_stock_loss_function(head: Any) -> bool:
+    return not hasattr(head, "_loss_function")  # Where `head.loss_function = ...` puts it.
+
+
 def shifts_labels(model: nn.Module, *, smoothed: bool) -> bool:
     """Whether a row's first label is never predicted.
 

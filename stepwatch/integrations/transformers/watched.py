@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.core.trees import tensors_in
+
 # A number that was read out is taken to be read for a division.
 _DIVISIONS = frozenset(
     {"div", "div_", "divide", "true_divide", "reciprocal", "pow", "item", "__float__"}
@@ -29,14 +31,25 @@ class WatchedCount(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") not in _DIVISIONS:
-            return super().__torch_function__(func, types, args, kwargs)
-        WatchedCount.divided = True
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
-            if isinstance(result, Tensor) and result.requires_grad:
-                WatchedCount.divided_a_loss = True
-        return result
+        divides = getattr(func, "__name__", "") in _DIVISIONS
+        if (divides or WatchedCount.divided) and _note_use(divides, args, kwargs):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@torch._disable_dynamo
+def _note_use(divides: bool, *arguments: Any) -> bool:
+    """Return whether the watch ends here. A quotient may yet be multiplied with the loss."""
+    WatchedCount.divided = True
+    if not torch.is_grad_enabled():
+        # Unlike no_grad, the forward pass of an autograd.Function turns off both kinds of gradient.
+        WatchedCount.divided_a_loss |= not torch._C._is_fwd_grad_enabled()
+        return divides
+    with torch._C.DisableTorchFunctionSubclass():
+        meets_loss = any(each.requires_grad for each in tensors_in(arguments))
+    WatchedCount.divided_a_loss |= meets_loss
+    return meets_loss
 
 
 class WatchedFalse(int):

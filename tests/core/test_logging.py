@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from torchmetrics import MaxMetric, MetricCollection
+from torchmetrics import MaxMetric, Metric, MetricCollection
 from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy, MulticlassF1Score
 from torchmetrics.wrappers import ClasswiseWrapper, MinMaxMetric, Running
 
@@ -116,6 +116,25 @@ def test_a_wrapper_with_no_update_logs_nothing(name):
 
     job = run("loop", Job(make_batches([9] * 3), [Scores()], loss=plain_mean))
     assert job.column("step") == [2]
+
+
+def test_a_metric_with_no_state_and_a_helper_that_it_never_updates():
+    class Latest(Metric):
+        def __init__(self):
+            super().__init__()
+            self.helper = MaxMetric()
+
+        def update(self, value):
+            self.value = value
+
+        def compute(self):
+            return torch.tensor(self.value)
+
+    def log(self, state):
+        self.latest.update(4.0)
+        state.log("latest", self.latest)
+
+    assert rows_of(log, latest=Latest()) == [{"step": 1, "latest": 4}]
 
 
 def test_wrappers_inside_a_module_keep_training_and_evaluation_apart():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.wrappers.abstract import WrapperMetric
 
 from stepwatch.core.capture import Capture
 from stepwatch.core.metric_states import reset_in_place
@@ -43,11 +44,9 @@ def compute_and_reset(
 
 
 def _has_updates(metric: Metric) -> bool:
-    """A wrapper with no state leaves that to its members: its own count may start at 1."""
-    wraps = any(isinstance(inner, Metric) and inner is not metric for inner in metric.modules())
-    if wraps and not metric._defaults.keys() & vars(metric).keys():
-        return False
-    return metric.update_called or bool(vars(metric).get("_num_vals_seen"))  # As `Running` counts.
+    if isinstance(metric, WrapperMetric):  # It does not count its updates, and may start at 1.
+        return bool(vars(metric).get("_num_vals_seen"))  # As `Running` counts.
+    return metric.update_called
 
 
 def _shape_empty_lists(members: list[Metric], ranks: Ranks, purpose: str) -> None:

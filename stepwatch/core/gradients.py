@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import DispatchKey
+from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
@@ -111,11 +113,10 @@ class Gradients:
         if torch.autograd._is_checkpoint_valid():  # A backward pass with no `inputs`.
             return True
         try:
-            return any(
-                torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(p).node)
-                for p in self.parameters
-                if p.requires_grad
-            )
+            # Compiled code asks from an operator, which runs below autograd.
+            with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False):
+                nodes = (get_gradient_edge(p).node for p in self.parameters if p.requires_grad)
+                return any(map(torch._C._will_engine_execute_node, nodes))
         except RuntimeError:  # It is refused for the inputs of autograd.grad().
             return False
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import is_fake
 
 from stepwatch.core import active
@@ -134,9 +133,7 @@ def _tap_op(
     if event == "gradient" and tensor is not None:
         # One node stands for one call of the compiled code.
         notes: Any = torch._C._current_autograd_node().metadata
-        # An operator runs below autograd, which the site has to ask about this backward pass.
-        with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False):
-            site.gradient(tensor, nonzero, notes.setdefault("stepwatch_passes", {}))
+        site.gradient(tensor, nonzero, notes.setdefault("stepwatch_passes", {}))
     else:
         with torch.set_grad_enabled(grad_enabled):
             getattr(site, event)(tensor)

@@ -128,10 +128,46 @@ def compiled(loss, backend="aot_eager"):
 def test_beside_a_compiled_call(host, inside):
     function = compiled(with_decay if inside else weighted)
     loss = function if inside else lambda m, b: function(m, b) + 1e-6 * decay(m)
-    with pytest.raises(RuntimeError, match=FOUND.format(step=1)):
+    with pytest.warns(UserWarning, match="another value than a compiled.*into the total") as caught:
         run(host, Job(make_batches([3, 3]), loss=loss))
+    assert sum("another value" in str(each.message) for each in caught) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*another value than a compiled")
+def test_a_compiled_result_that_is_changed_for_logging_trains_on():
+    function = compiled(weighted)
+
+    def loss(model, batch):
+        result = function(model, batch)
+        result.detach().div_(2)
+        return result
+
+    job = Job(make_batches([3] * 4), loss=loss, window=2)
+    reference = big_batch_run(job)
+    assert_matches(run("loop", job), reference)
+
+
+def test_a_compiled_call_that_is_probed_by_autograd_grad():
+    function = compiled(weighted)
+
+    def loss(model, batch):
+        inputs = batch["x"].clone().requires_grad_()
+        torch.autograd.grad(function(model, batch | {"x": inputs}), inputs)
+        return function(model, batch)
+
+    job = Job(make_batches([3] * 4), loss=loss, window=2)
+    reference = big_batch_run(job)
+    assert_matches(run("loop", job), reference)
+
+
+def test_the_compiler_may_trace_an_output_of_unknown_size():
+    kept = compiled(lambda model, batch: model(batch["x"])[batch["mask"]])
+    job = Job(make_batches([3] * 2), loss=lambda m, b: loss_of(kept(m, b), b))
+    reference = big_batch_run(job)
+    assert_matches(run("loop", job), reference)
+
+
+@pytest.mark.filterwarnings("error:.*another value than a compiled")
 @pytest.mark.parametrize("scaling", ["weight", "microbatch"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_rounding_in_compiled_code_is_no_term(scaling, dtype):

@@ -33,9 +33,9 @@ _CHANGED = (
     "call loop.graphed() again after the change."
 )
 _REPLACED = (
-    "A graphed step holds {}, which has been replaced or given other memory since the capture. "
-    "While it differs, calls run eagerly. Change it in place, with copy_ or load_state_dict(), or "
-    "call loop.graphed() again after the change."
+    "A graphed step holds {}, which has been replaced, resized or given other memory since the "
+    "capture. While it differs, calls run eagerly. Change it in place, with copy_ or "
+    "load_state_dict(), or call loop.graphed() again after the change."
 )
 _CARRIED = (
     "A graphed step changes {} in Python, which its replays do not: they go on with the value "

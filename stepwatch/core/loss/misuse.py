@@ -1,7 +1,7 @@
 """Uses of the loss that would give wrong gradients, and what to tell the user about them."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cache
 
 import torch
@@ -69,6 +69,11 @@ UNKNOWN_SCALER = (
     "The optimizer is stepped by a GradScaler that stepwatch was not given, so it cannot unscale "
     "the gradients. Pass it to the adapter as scaler=."
 )
+_OTHER_VALUE = (
+    "backward() was called on another value than a compiled weighted_loss returned. If a term was "
+    "added to it, that term's gradient has the wrong scale. Put it into the total: "
+    "weighted_loss(total + 0.01 * aux * weight, weight). To change the loss for logging, clone it."
+)
 
 _TOLERANCE = 1e-4
 
@@ -77,12 +82,12 @@ class Audit:
     """Keeps, on the device, the evidence of misuse that only a report can read."""
 
     def __init__(self, device: torch.device) -> None:
-        self._clean = torch.tensor([1] * 2 * FIELDS + [0, 0], dtype=torch.float64, device=device)
+        self._clean = torch.tensor([1] * 2 * FIELDS + [0] * 3, dtype=torch.float64, device=device)
         # The lows are posted negated, so that all findings merge by their maximum.
-        self._signs = self._clean.new_tensor([-1] * FIELDS + [1] * (FIELDS + 2))
+        self._signs = self._clean.new_tensor([-1] * FIELDS + [1] * (FIELDS + 3))
         self._findings = self._clean.clone()
         self._lows, self._highs, flags = self._findings.split(FIELDS)
-        self._carried, self._outside = flags.unbind()
+        self._carried, self._outside, self._other_value = flags.unbind()
         self._seen = False
 
     def see(self, entry: Tensor) -> None:
@@ -95,6 +100,9 @@ class Audit:
 
     def see_outside_term(self, has_gradient: Tensor) -> None:
         self._outside.add_(has_gradient.to(self._outside.device))
+
+    def see_other_value(self, differs: Tensor) -> None:
+        self._other_value.add_(differs.to(self._other_value.device))
 
     def take(self, *, weighted: bool, plain: bool) -> Iterator[tuple[Hashable, Cell]]:
         if self._seen:
@@ -109,7 +117,9 @@ def _kinds(weighted: bool, plain: bool) -> Cell:
     return Cell(sums(2), torch.tensor([weighted, plain], dtype=torch.float64, device="cpu"))
 
 
-def raise_findings(cells: Mapping[Hashable, Cell], step: int) -> dict[str, float]:
+def raise_findings(
+    cells: Mapping[Hashable, Cell], step: int, *, warn: Callable[[str], None]
+) -> dict[str, float]:
     if "kinds" in cells and all(cells["kinds"].values.tolist()):
         raise RuntimeError(
             f"Step {step} mixes results of weighted_loss with plain mean losses, so its gradient "
@@ -118,7 +128,7 @@ def raise_findings(cells: Mapping[Hashable, Cell], step: int) -> dict[str, float
         )
     if "values" not in cells:
         return {}
-    *extremes, carried, outside = cells["values"].values.tolist()
+    *extremes, carried, outside, other_value = cells["values"].values.tolist()
     lows, highs = [-low for low in extremes[:FIELDS]], extremes[FIELDS:]
     if not (lows[WEIGHT] >= 0 and highs[WEIGHT] < math.inf):
         weight = highs[WEIGHT] if lows[WEIGHT] >= 0 else lows[WEIGHT]
@@ -141,6 +151,8 @@ def raise_findings(cells: Mapping[Hashable, Cell], step: int) -> dict[str, float
             "backward() itself gives such a term the wrong scale. Put it into the total: "
             "weighted_loss(total + 0.01 * aux * weight, weight)."
         )
+    if other_value:
+        warn(_OTHER_VALUE)
     if carried:
         raise RuntimeError(
             f"Step {step} added to gradients that sw.gradients_ready() had already finished. Call "

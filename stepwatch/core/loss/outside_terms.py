@@ -45,10 +45,12 @@ class OutsideTerms:
         # The compiler may or may not round the total before it divides.
         rounding = max(torch.finfo(each.dtype).eps for each in (total, loss, expected))
         differs = (found - expected).abs() > _ROUNDINGS * rounding * expected.abs()
-        self._run.loss.audit.see_outside_term(differs & found.isfinite())
+        self._run.loss.audit.see_other_value(differs & found.isfinite())
 
     @never_a_frame
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):  # From autograd.grad(), as when the compiler traces.
+            return original(*args, **kwargs)
         with self._look_at(*args[:2]):
             return original(*args, **kwargs)
 

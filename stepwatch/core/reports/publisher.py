@@ -1,6 +1,7 @@
 """Collects the callbacks' cells when a row ends, and shows them the rows at a report."""
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from stepwatch.core.builtin import BuiltIn, Cells
@@ -26,7 +27,8 @@ class Publisher:
         self._run = run
         self.step_logbook = Logbook(run.device, run.capture)
         finishers = {name: callback._finish for name, callback in run.dispatcher.built_ins.items()}
-        run.reporter.finishers = {"audit": raise_findings, **finishers, "log": finish_means}
+        audit = partial(raise_findings, warn=run.warn_once)
+        run.reporter.finishers = {"audit": audit, **finishers, "log": finish_means}
 
     def post_step(self) -> None:
         loss = self._run.loss

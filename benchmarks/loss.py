@@ -22,19 +22,22 @@ def loss(bench: Bench) -> Iterator[Figure]:
     self_log = partial(_self_log, bench)
     for microbatches in (1, 4, 32):
         alone = partial(_microbatch, bench, microbatches, gradients_ready=_idle, advance=_idle)
-        ours, in_run, bare, plain, theirs = bench.race(
-            partial(_in_run, bench, microbatches, [sw.MicrobatchLoss()], sw.weighted_loss),
-            partial(_in_run, bench, microbatches, [], _BareLoss.apply),
-            partial(alone, _BareLoss.apply),
+        in_run = partial(_in_run, bench, microbatches)
+        floors = {}
+        if microbatches == 4:
+            floors["Bare sums, with no stepwatch"] = partial(alone, _BareLoss.apply)
+            floors["Bare sums, in a run with no callback"] = partial(in_run, [], _BareLoss.apply)
+        ours, *bare, plain, theirs = bench.race(
+            partial(in_run, [sw.MicrobatchLoss()], sw.weighted_loss),
+            *floors.values(),
             partial(alone, torch.div),
             self_log,
             rounds=15,
         )
         work = f"`weighted_loss` and its logging, a microbatch, {microbatches} a step"
         yield cost(work, ours - plain, "`self.log`", theirs, at_most=0.25)
-        if microbatches == 4:
-            yield cost("Bare sums, with no stepwatch", bare - plain, "`self.log`", theirs)
-            yield cost("Bare sums, in a run with no callback", in_run - plain, "`self.log`", theirs)
+        for name, time in zip(floors, bare, strict=True):
+            yield cost(name, time - plain, "`self.log`", theirs)
 
 
 def _idle() -> None:

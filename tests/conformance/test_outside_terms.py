@@ -1,5 +1,7 @@
 """In hand-written code, a term beside `weighted_loss` is an error, unless it changes nothing."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -15,6 +17,7 @@ from tests.support.jobs import (
     big_batch_run,
     make_batches,
     make_model,
+    plain_mean,
     sgd,
     weighted,
 )
@@ -232,20 +235,15 @@ def test_a_term_that_changes_no_gradient_raises_no_alarm(loss):
 
 def test_without_microbatch_loss_any_term_is_right():
     job = Job(make_batches(SIZES), [sw.GradientStats()], loss=with_decay)
-    rows, _ = big_batch_run(
-        job,
-        objective=lambda m, b: (m(b["x"]).squeeze(-1) - b["y"]).square().mean() + decay(m) / 100,
-    )
+    rows, _ = big_batch_run(job, objective=lambda m, b: plain_mean(m, b) + decay(m) / 100)
     assert run("loop", job).column("grad/l2") == pytest.approx([row["grad/l2"] for row in rows])
 
 
 @pytest.mark.parametrize("loss", [weighted, with_decay])
 def test_torch_is_left_as_it_was(loss):
     before = dict(vars(torch.autograd))
-    try:
+    with pytest.raises(RuntimeError) if loss is with_decay else nullcontext():
         run("loop", Job(make_batches(SIZES), loss=loss))
-    except RuntimeError:
-        assert loss is with_decay
     assert all(getattr(torch.autograd, name) is value for name, value in before.items())
 
 

@@ -1,6 +1,5 @@
 """Every kind of loss that the Hugging Face Trainer takes comes out as the joined batch's."""
 
-import warnings
 from functools import partial
 
 import pytest
@@ -10,6 +9,7 @@ import transformers as tf
 from torch.utils.data import default_collate
 
 import stepwatch as sw
+from tests.statistics.loops import warned
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import (
     LABELLED,
@@ -183,10 +183,8 @@ def check_division(folder, divide, warning, ranks=1, **options):
     trainer = make_trainer(
         folder, model, rows, kind, per_device_train_batch_size=2 // ranks, **options
     )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_trains_as(trainer, reference)
-    said = [str(each.message) for each in caught if "num_items_in_batch" in str(each.message)]
+    _, messages = warned(assert_trains_as, trainer, reference)
+    said = [message for message in messages if "num_items_in_batch" in message]
     assert [warning in message for message in said] == ([True] if warning else [])
 
 

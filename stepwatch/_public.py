@@ -12,15 +12,15 @@ from stepwatch.callbacks.stall_guard import StallError, StallGuard
 from stepwatch.callbacks.tensor_stats import TensorStats
 from stepwatch.callbacks.throughput import Throughput
 from stepwatch.callbacks.uneven_data_guard import UnevenDataError, UnevenDataGuard
-from stepwatch.core.active import gradients_ready, record
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import GuardError, RankMismatchError
-from stepwatch.core.graph_plan import GraphPlan
-from stepwatch.core.loss.weighted import weighted_loss
 from stepwatch.core.state import State
-from stepwatch.core.watching.taps import observe
+from stepwatch.loss.weighted import weighted_loss
 from stepwatch.metrics import Count, Max, Min, Moments, Sample, Statistic, Sum
 from stepwatch.metrics.layouts import FlatShard, Owned, Replicated, Sharded, Tied
+from stepwatch.run.active import gradients_ready, record
 from stepwatch.sinks.console import ConsoleSink
 from stepwatch.sinks.jsonl import JsonlSink
 from stepwatch.sinks.memory import MemorySink
+from stepwatch.taps.graph_plan import GraphPlan
+from stepwatch.taps.taps import observe

@@ -1,1 +1,1 @@
-"""What users add to a run: one callback a file."""
+"""What users add to a run: one file or folder a callback."""

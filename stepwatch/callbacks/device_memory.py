@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from stepwatch.core import devices
 from stepwatch.core.builtin import BuiltIn, Cells
 from stepwatch.core.callback import Row
+from stepwatch.distributed import devices
 from stepwatch.metrics.grouped import Cell
 from stepwatch.metrics.reductions import sums
 

@@ -12,7 +12,7 @@ from stepwatch.core.progress import Pass, Phase
 from stepwatch.core.schedule import at_least_one
 
 if TYPE_CHECKING:
-    from stepwatch.core.run import Run
+    from stepwatch.run.run import Run
 
 
 class EmptyDataloaderError(GuardError):

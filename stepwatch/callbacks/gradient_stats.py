@@ -2,8 +2,8 @@
 
 from stepwatch.callbacks.tensor_stats import TensorStats
 from stepwatch.core.schedule import At, Every
-from stepwatch.core.watching.selection import By, Match
 from stepwatch.metrics.catalogue import GRADIENT_STATISTICS
+from stepwatch.taps.selection import By, Match
 
 
 class GradientStats(TensorStats):

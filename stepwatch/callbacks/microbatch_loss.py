@@ -6,12 +6,12 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from stepwatch.callbacks.row_guard import may_drop_steps, step_is_dropped
 from stepwatch.core.builtin import BuiltIn, Cells
 from stepwatch.core.callback import Row
-from stepwatch.core.loss.book import Scaling
-from stepwatch.core.loss.entry import DIVISOR, FIELDS, TOTAL, WEIGHT
 from stepwatch.core.progress import Pass
-from stepwatch.core.row_guard import may_drop_steps, step_is_dropped
+from stepwatch.loss.entry import DIVISOR, FIELDS, TOTAL, WEIGHT
+from stepwatch.loss.scaler import Scaling
 from stepwatch.metrics import RatioOfSums
 from stepwatch.metrics.grouped import Cell
 from stepwatch.metrics.reductions import sums

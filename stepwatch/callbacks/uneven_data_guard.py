@@ -6,8 +6,8 @@ from typing import NoReturn
 from stepwatch.core.builtin import BuiltIn
 from stepwatch.core.errors import GuardError, name_loader, name_ranks
 from stepwatch.core.progress import Pass
-from stepwatch.core.sharding.claims import is_dtensor, is_fsdp1
-from stepwatch.core.traffic import collectives_begun
+from stepwatch.distributed.holdings import is_dtensor, is_fsdp1
+from stepwatch.distributed.traffic import collectives_begun
 
 
 class UnevenDataError(GuardError):

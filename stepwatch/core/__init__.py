@@ -1,1 +1,1 @@
-"""The run that dispatches hooks and makes reports, and what callbacks see of it."""
+"""What a callback is, and what it sees of a run."""

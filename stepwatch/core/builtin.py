@@ -10,7 +10,7 @@ from stepwatch.metrics.grouped import Cell
 
 if TYPE_CHECKING:
     from stepwatch.core.progress import Pass
-    from stepwatch.core.run import Run
+    from stepwatch.run.run import Run
 
 Cells = dict[Hashable, Cell]
 
@@ -63,7 +63,7 @@ class BuiltIn(Callback):
         """After the loader gave a batch, and before the forward pass."""
 
     def _on_loss(self, entry: Tensor) -> None:
-        """Once a microbatch that has a loss. See `stepwatch.core.loss.entry` for the fields."""
+        """Once a microbatch that has a loss. See `stepwatch.loss.entry` for the fields."""
 
     def _on_discard(self, discarded: Tensor) -> None:
         """Before a backward pass: whether the step's gradients so far were zeroed with no step."""

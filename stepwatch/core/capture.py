@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from stepwatch.core.graphs.recorded import RecordedGraph
 from stepwatch.core.schedule import Schedule
+from stepwatch.graphs.recorded import RecordedGraph
 
 if TYPE_CHECKING:
     from stepwatch.core.callback import Callback

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from stepwatch.core.loss.call import Call
-    from stepwatch.core.reports.logbook import Logbook
+    from stepwatch.loss.call import Call
+    from stepwatch.run.reports.logbook import Logbook
 
 Phase = Literal["train", "eval", "predict"]
 

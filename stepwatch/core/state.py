@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
-from stepwatch.core.loss.entry import DIVISOR, TOTAL, WEIGHT
 from stepwatch.core.progress import Phase
+from stepwatch.loss.entry import DIVISOR, TOTAL, WEIGHT
 
 if TYPE_CHECKING:
-    from stepwatch.core.run import Run
+    from stepwatch.run.run import Run
 
 
 class State:

@@ -11,17 +11,17 @@ from torch.distributed import ProcessGroup
 from stepwatch.callbacks.empty_dataloader_guard import EmptyDataloaderGuard
 from stepwatch.callbacks.gradient_stats import GradientStats
 from stepwatch.callbacks.microbatch_loss import MicrobatchLoss
-from stepwatch.core import checkpoint
 from stepwatch.core.callback import Callback, Row
-from stepwatch.core.checkpoint import Checkpoint
-from stepwatch.core.dispatch import claims_of
-from stepwatch.core.graph_plan import GraphPlan
-from stepwatch.core.reports.reporter import Sink
-from stepwatch.core.run import Run
 from stepwatch.core.schedule import at_least_one
-from stepwatch.core.setup import Settings, Setup
 from stepwatch.metrics.layouts import Layout
+from stepwatch.run import checkpoint
+from stepwatch.run.checkpoint import Checkpoint
+from stepwatch.run.dispatch import claims_of
+from stepwatch.run.reports.reporter import Sink
+from stepwatch.run.run import Run
+from stepwatch.run.setup import Settings, Setup
 from stepwatch.sinks.console import ConsoleSink
+from stepwatch.taps.graph_plan import GraphPlan
 
 
 class Adapter:

@@ -10,18 +10,18 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from stepwatch.core import checkpoint
 from stepwatch.core.callback import Callback
-from stepwatch.core.graphs.graph import graph_for
-from stepwatch.core.graphs.region import Region
-from stepwatch.core.graphs.step import GraphedStep
 from stepwatch.core.progress import Pass, Phase
-from stepwatch.core.run import Run
-from stepwatch.core.scaler import unwrap_optimizer
 from stepwatch.core.schedule import at_least_one
-from stepwatch.core.setup import Setup
-from stepwatch.core.unsupported import DEEPSPEED
+from stepwatch.graphs.graph import graph_for
+from stepwatch.graphs.region import Region
+from stepwatch.graphs.step import GraphedStep
 from stepwatch.integrations.adapter import Adapter
+from stepwatch.loss.grad_scaler import unwrap_optimizer
+from stepwatch.run import checkpoint
+from stepwatch.run.run import Run
+from stepwatch.run.setup import Setup
+from stepwatch.run.unsupported import DEEPSPEED
 
 Batch = TypeVar("Batch")
 Arguments = ParamSpec("Arguments")

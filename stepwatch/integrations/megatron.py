@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from enum import Enum
 from typing import Any
 
-from stepwatch.core.graph_plan import REGIONS, GraphPlan
+from stepwatch.taps.graph_plan import REGIONS, GraphPlan
 
 __all__ = ["apply_graph_plan", "graph_plan"]
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 from urllib.parse import urlparse
 
-from stepwatch.core.extras import needs_extra
+from stepwatch.compat.extras import needs_extra
 from stepwatch.sinks.background import CLOSE_TIMEOUT, MAX_QUEUED_VALUES, BackgroundSink, Rows
 from stepwatch.sinks.keys import stand_in
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from stepwatch.core.extras import needs_extra
+from stepwatch.compat.extras import needs_extra
 from stepwatch.sinks.background import CLOSE_TIMEOUT, MAX_QUEUED_VALUES, BackgroundSink, Rows
 
 with needs_extra("tensorboard", "tensorboard"):

@@ -11,14 +11,14 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torchmetrics import Metric
 
-from stepwatch.core import checkpoint
+from stepwatch.compat.extras import needs_extra
+from stepwatch.compat.patches import wrap_method
 from stepwatch.core.callback import Callback
-from stepwatch.core.extras import needs_extra
-from stepwatch.core.patches import wrap_method
 from stepwatch.core.progress import Phase
-from stepwatch.core.run import Run
-from stepwatch.core.setup import Plan, Setup
 from stepwatch.integrations.adapter import Adapter, HostSink, supply_returned_loss
+from stepwatch.run import checkpoint
+from stepwatch.run.run import Run
+from stepwatch.run.setup import Plan, Setup
 
 with needs_extra("tnt", "torchtnt", "pkg_resources"):
     from torchtnt.framework import callback as tnt

@@ -4,7 +4,7 @@ import os
 import pickle
 from typing import Any, NamedTuple
 
-from stepwatch.core.extras import needs_extra
+from stepwatch.compat.extras import needs_extra
 from stepwatch.sinks.background import CLOSE_TIMEOUT, MAX_QUEUED_VALUES, BackgroundSink, Rows
 from stepwatch.sinks.keys import stand_in
 

@@ -11,7 +11,7 @@ from stepwatch.metrics.accumulator import Accumulator, widen
 from stepwatch.metrics.catalogue import FUSED, summary_columns, summary_fields
 from stepwatch.metrics.kernels import PEAKS, SUMS, Summarizer
 from stepwatch.metrics.pieces import Piece, as_rows, blocks
-from stepwatch.metrics.recipe import Recipe
+from stepwatch.metrics.plan import Recipe
 from stepwatch.metrics.reductions import Bundle, Count, Max, Min, Sum, maxima, sums
 from stepwatch.metrics.statistic import Request, Statistic
 

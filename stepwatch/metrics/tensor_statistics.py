@@ -18,7 +18,7 @@ from stepwatch.metrics.catalogue import (
 )
 from stepwatch.metrics.grouped import GroupedStatistics, OpenSlices
 from stepwatch.metrics.pieces import WHOLE, Piece, Place, as_real, fit_mask
-from stepwatch.metrics.recipe import Recipe
+from stepwatch.metrics.plan import Recipe
 from stepwatch.metrics.statistic import Statistic
 
 _MORE_ROWS = Place(columns="all")

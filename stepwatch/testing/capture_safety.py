@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from stepwatch.callbacks.microbatch_loss import MicrobatchLoss
-from stepwatch.core.active import gradients_ready
 from stepwatch.core.callback import Callback
-from stepwatch.core.graphs import attributes
-from stepwatch.core.graphs.hazards import CaptureError, Line, refusal
-from stepwatch.core.graphs.inputs import Inputs
-from stepwatch.core.graphs.recorded import RecordedGraph
-from stepwatch.core.graphs.step import GraphedStep
 from stepwatch.core.schedule import at_least_one
 from stepwatch.core.state import State
+from stepwatch.graphs import attributes
+from stepwatch.graphs.hazards import CaptureError, Line, refusal
+from stepwatch.graphs.inputs import Inputs
+from stepwatch.graphs.recorded import RecordedGraph
+from stepwatch.graphs.step import GraphedStep
 from stepwatch.integrations.loop import LoopAdapter
+from stepwatch.run.active import gradients_ready
 from stepwatch.sinks.memory import MemorySink
 from stepwatch.testing import sample
 from stepwatch.testing.isolation import copied, same_start

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from stepwatch.core.graphs.attributes import fields_of, is_library
+from stepwatch.graphs.attributes import fields_of, is_library
 
 T = TypeVar("T")
 

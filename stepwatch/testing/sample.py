@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from stepwatch.core.active import record
-from stepwatch.core.loss.weighted import weighted_loss
+from stepwatch.loss.weighted import weighted_loss
+from stepwatch.run.active import record
 from stepwatch.testing.isolation import copied
 
 _ROWS, _FEATURES, _CLASSES = 8, 4, 3

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stepwatch.core.graphs.recorded import RecordedGraph
+from stepwatch.graphs.recorded import RecordedGraph
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 import stepwatch as sw
-from stepwatch.core.graphs.recorded import RecordedGraph
-from stepwatch.core.graphs.step import GraphedStep
+from stepwatch.graphs.recorded import RecordedGraph
+from stepwatch.graphs.step import GraphedStep
 from stepwatch.metrics.catalogue import CATALOGUE
 from stepwatch.testing import assert_capture_safe, sample
 from tests.graphs.training import Net, Training, assert_same_rows, masked_batches

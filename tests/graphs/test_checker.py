@@ -17,7 +17,7 @@ from torch import nn
 
 import stepwatch as sw
 from stepwatch import metrics
-from stepwatch.core.graphs.hazards import watching_for_hazards
+from stepwatch.graphs.hazards import watching_for_hazards
 from stepwatch.testing import assert_capture_safe, sample
 
 

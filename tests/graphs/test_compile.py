@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 import stepwatch as sw
 from stepwatch.integrations.loop import LoopAdapter
 from tests.graphs.training import Net, Training, assert_same_rows, masked_batches, watchers
-from tests.statistics.loops import train, warned, watch
 from tests.support import hosts
 from tests.support.jobs import Job, total_and_weight, weighted
+from tests.support.loops import train, warned, watch
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")

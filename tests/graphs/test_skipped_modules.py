@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import stepwatch as sw
-from stepwatch.core.graphs.recorded import RecordedGraph
+from stepwatch.graphs.recorded import RecordedGraph
 from tests.graphs.training import Net, Training, assert_same, masked_batches
 from tests.support.jobs import weighted
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import stepwatch as sw
-from stepwatch.core.graphs.graph import CudaGraph
-from stepwatch.core.graphs.recorded import RecordedGraph
+from stepwatch.graphs.graph import CudaGraph
+from stepwatch.graphs.recorded import RecordedGraph
 from stepwatch.integrations.loop import LoopAdapter
 from tests.support.jobs import make_batches, total_and_weight
 

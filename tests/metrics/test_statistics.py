@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import stepwatch as sw
 from stepwatch.metrics import TensorStatistics, UnderflowFraction
-from tests.statistics.reference import STATISTICS, statistics_of
 from tests.support.ranks import on_ranks
+from tests.support.statistics import STATISTICS, statistics_of
 
 
 def computed(metric):

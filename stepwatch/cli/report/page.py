@@ -12,7 +12,7 @@ from stepwatch.cli.report.findings import Severity
 from stepwatch.cli.report.keys import BYTE_KEYS, GRADIENT_NORM, LOSS
 from stepwatch.cli.report.run import Run
 from stepwatch.cli.text import natural_order, printable
-from stepwatch.core.extras import needs_extra
+from stepwatch.compat.extras import needs_extra
 
 with needs_extra("report", "jinja2", "plotly"):
     import jinja2

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from stepwatch.core import checkpoint
+from stepwatch.compat.extras import needs_extra
+from stepwatch.compat.patches import wrap_method
 from stepwatch.core.callback import Callback, Row
-from stepwatch.core.extras import needs_extra
-from stepwatch.core.patches import wrap_method
-from stepwatch.core.prelude import Prelude
 from stepwatch.core.progress import Phase
-from stepwatch.core.run import Run
-from stepwatch.core.scaler import unwrap_optimizer
-from stepwatch.core.setup import Plan, Setup
-from stepwatch.core.unsupported import DEEPSPEED
 from stepwatch.integrations.adapter import Adapter, HostSink, supply_returned_loss
 from stepwatch.integrations.lightning import loops
+from stepwatch.loss.grad_scaler import unwrap_optimizer
+from stepwatch.run import checkpoint
+from stepwatch.run.prelude import Prelude
+from stepwatch.run.run import Run
+from stepwatch.run.setup import Plan, Setup
+from stepwatch.run.unsupported import DEEPSPEED
 
 if TYPE_CHECKING:
     HostCallback = object

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepwatch.callbacks.empty_dataloader_guard import refuse_loaders_empty_on_some_ranks
 from stepwatch.core.progress import Phase
-from stepwatch.core.run import Run
+from stepwatch.run.run import Run
 
 _ALLOWS_EMPTY = "allow_zero_length_dataloader_with_multiple_devices"
 

@@ -1,6 +1,6 @@
 """stepwatch under the Hugging Face `Trainer`."""
 
-from stepwatch.core.extras import needs_extra
+from stepwatch.compat.extras import needs_extra
 
 with needs_extra("transformers", "transformers", "accelerate"):
     from stepwatch.integrations.transformers.adapter import TransformersAdapter

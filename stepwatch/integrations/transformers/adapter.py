@@ -9,16 +9,16 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback, Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, default_compute_objective, has_length
 
-from stepwatch.core import checkpoint
+from stepwatch.compat.patches import wrap_method
 from stepwatch.core.callback import Callback, Row
-from stepwatch.core.patches import wrap_method
 from stepwatch.core.progress import Phase
-from stepwatch.core.scaler import unwrap_optimizer
-from stepwatch.core.setup import Plan, Setup
-from stepwatch.core.unsupported import DEEPSPEED
 from stepwatch.integrations.adapter import Adapter, HostSink
 from stepwatch.integrations.transformers.events import Events, guards_loaders
 from stepwatch.integrations.transformers.reporters import warn_of_mixed_series
+from stepwatch.loss.grad_scaler import unwrap_optimizer
+from stepwatch.run import checkpoint
+from stepwatch.run.setup import Plan, Setup
+from stepwatch.run.unsupported import DEEPSPEED
 
 STATE_FILE = "stepwatch.pt"
 

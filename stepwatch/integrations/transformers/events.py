@@ -8,12 +8,12 @@ import torch
 from transformers import TrainerCallback
 
 from stepwatch.callbacks.empty_dataloader_guard import EmptyDataloaderGuard
-from stepwatch.core.patches import wrap_method
+from stepwatch.compat.patches import wrap_method
 from stepwatch.core.progress import Phase
-from stepwatch.core.run import Run
-from stepwatch.core.setup import Settings
 from stepwatch.integrations.transformers import loaders
 from stepwatch.integrations.transformers.loss import TrainerLoss
+from stepwatch.run.run import Run
+from stepwatch.run.setup import Settings
 
 _HOOKS_WITH_OUTPUTS = ("on_microbatch_end", "on_gradients_ready", "on_train_step_end")
 

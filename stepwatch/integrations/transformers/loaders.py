@@ -9,7 +9,7 @@ from typing import Any
 from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
 from torch import Tensor
 
-from stepwatch.core.patches import wrap_method
+from stepwatch.compat.patches import wrap_method
 
 _COUNTS_REPEATS = (
     "accelerate fills the last evaluation batch with repeated rows, and stepwatch cannot take them "

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from stepwatch.core.loss.call import quotient
-from stepwatch.core.loss.weighted import weighted_loss
-from stepwatch.core.run import Run
 from stepwatch.integrations.transformers import models
 from stepwatch.integrations.transformers.observer import LossObserver, Targets
 from stepwatch.integrations.transformers.watched import WatchedCount, WatchedFalse
+from stepwatch.loss.call import quotient
+from stepwatch.loss.weighted import weighted_loss
+from stepwatch.run.run import Run
 
 DATA_PARALLEL = (
     "MicrobatchLoss does not support nn.DataParallel, which the Trainer uses when one process sees "

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
-from stepwatch.core.names import unwrapped
+from stepwatch.distributed.names import unwrapped
 
 _CAUSAL_MODELS = frozenset(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 _LANGUAGE_MODELS = _CAUSAL_MODELS.union(

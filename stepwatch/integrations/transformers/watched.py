@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.core.trees import tensors_in
+from stepwatch.compat.trees import tensors_in
 
 # A number that was read out is taken to be read for a division.
 _DIVISIONS = frozenset(

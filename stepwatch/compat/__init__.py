@@ -1,0 +1,1 @@
+"""The private names of torch and torchmetrics, each behind a small function."""

@@ -1,0 +1,82 @@
+"""Operators through which compiled code calls back into Python."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+from stepwatch.compat.trees import local
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_meshes: dict[str, Any] = {}
+
+
+def ordered_op(name: str) -> Callable[[Callable[..., None]], Any]:
+    """Make an operator that the compiler neither drops, reorders, repeats nor looks into."""
+
+    def register(function: Callable[..., None]) -> Any:
+        op = torch.library.custom_op(
+            f"stepwatch::{name}", function, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+        )
+        op.register_fake(lambda *args: None)
+        _register_effectful_op(getattr(torch.ops.stepwatch, name).default, _EffectType.ORDERED)
+        return op
+
+    return register
+
+
+def compiled_only_inline(function: Function) -> Function:
+    """Compile a function as part of a compiled caller, and never as a frame of its own.
+
+    One hook serves all modules, so as a frame it would soon reach the limit on recompilations.
+    """
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+def never_a_frame(function: Function) -> Function:
+    """Like `compiled_only_inline`, but what the function calls is compiled as it was before."""
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
+    set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+def accept_dtensors(name: str) -> None:
+    """Let an operator whose first arguments are `(tensor, layout, shape)` take a DTensor.
+
+    It is taken apart below the tracing of Python, where a gradient's placements are known too.
+    """
+    if dtensors := sys.modules.get("torch.distributed.tensor"):
+        handlers = dtensors.DTensor._op_dispatcher._custom_op_handlers
+        handlers[getattr(torch.ops.stepwatch, name).default] = _call_with_local_part
+
+
+def _call_with_local_part(op: Any, args: Any, kwargs: Any) -> None:
+    tensor, layout, shape, *others = args
+    if hasattr(tensor, "device_mesh"):
+        mesh = tensor.device_mesh
+        # Text that means the same in another process, which may get this code from a cache.
+        key = f"{mesh!r} {[group.group_name for group in mesh.get_all_groups()]}"
+        _meshes[key] = mesh
+        layout, shape = pickle.dumps((key, tensor.placements)).hex(), list(tensor.shape)
+    op(local(tensor), layout, shape, *(local(each) for each in others), **kwargs)
+
+
+def rebuilt(tensor: Tensor, layout: str, shape: list[int]) -> Tensor:
+    """Return the DTensor that such an operator was given a part of, or else the plain tensor."""
+    if not layout:
+        return tensor
+    from torch.distributed.tensor import DTensor
+
+    key, placements = pickle.loads(bytes.fromhex(layout))
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(
+        tensor, _meshes[key], placements, shape=torch.Size(shape), stride=stride
+    )

@@ -1,1 +1,0 @@
-"""Keeps a run right where CUDA graphs or compiled code skip its Python."""

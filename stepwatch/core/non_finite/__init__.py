@@ -1,1 +1,0 @@
-"""Finding NaN and infinity in a step, and where they began."""

@@ -1,1 +1,0 @@
-"""Which rank holds which part of each tensor, and of the data."""

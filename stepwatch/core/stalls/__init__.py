@@ -1,1 +1,0 @@
-"""Finding out that a job has stopped, and which rank stopped it."""

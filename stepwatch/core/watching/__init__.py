@@ -1,1 +1,0 @@
-"""Getting at the tensors of an unmodified model."""

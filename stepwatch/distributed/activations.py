@@ -1,0 +1,153 @@
+"""Which part of a logical activation a tensor on this rank is, and whether it counts."""
+
+import zlib
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepwatch.compat.trees import local
+from stepwatch.distributed.collectives import settled, stacked_on_first, without_partials
+from stepwatch.distributed.declarations import declared
+from stepwatch.distributed.holdings import is_dtensor, splits_of
+from stepwatch.distributed.names import SOURCES, enclosing
+from stepwatch.distributed.pipelining import in_dry_run
+from stepwatch.metrics.layouts import Layout, Owned, Replicated, Sharded
+from stepwatch.metrics.pieces import Piece, Place, as_real, fit_mask
+
+if TYPE_CHECKING:
+    from stepwatch.run.run import Run
+
+
+class LocalPart(NamedTuple):
+    """The values that this rank has to count.
+
+    Attributes:
+        columns: Tells this part's columns from those of the ranks that continue its rows.
+        row_groups: The groups of those ranks.
+        split_dims: The dimensions of which other ranks that see this batch hold other parts.
+    """
+
+    values: Tensor
+    columns: Any = None
+    row_groups: tuple[dist.ProcessGroup, ...] = ()
+    split_dims: frozenset[int] = frozenset()
+
+
+def local_part(run: "Run", tensor: Tensor, source: str, module: str) -> LocalPart | None:
+    """Return `None` where another rank counts the same values, or they are no part of training."""
+    if run.ranks.size > 1 and in_dry_run():
+        return None
+    # What is observed inside a module is observed inside those around it too.
+    modules = [module] if source in SOURCES else [module, *enclosing(module)]
+    layout = declared(run.settings.layouts, *(f"{source}:{each}" for each in modules))
+    key = f"{source}:{module or '*'}"
+    if is_dtensor(tensor):
+        counts = _mesh_counts(run, tensor.device_mesh, layout, key)  # type: ignore[attr-defined]
+        return _part_of_dtensor(tensor) if counts else None
+    tensor, topology = settled(tensor), run.topology
+    if isinstance(layout, Replicated):
+        return LocalPart(tensor) if topology.leads else None
+    if isinstance(layout, Owned):
+        first = layout.copies is None or layout.copies.rank() == 0
+        return LocalPart(tensor) if first else None
+    if isinstance(layout, Sharded) and run.ranks.size > 1:
+        return _declared_shard(run, tensor, layout, key)
+    if topology.copies > 1:
+        raise ValueError(
+            f"{key} is a plain tensor on {topology.copies} ranks that see the same batch, so it "
+            f"may be a copy or a shard. Tell the adapter: layouts={{{key!r}: sw.Replicated()}}, "
+            "or sw.Sharded(dim, group) for a shard. Globs work too."
+        )
+    return LocalPart(tensor)
+
+
+def _declared_shard(run: "Run", tensor: Tensor, layout: Sharded, key: str) -> LocalPart:
+    copies = run.topology.copies
+    group: Any = layout.group or dist.group.WORLD
+    if group.size() < copies or (layout.group is None and group.size() != copies):
+        raise ValueError(
+            f"layouts: {key} needs the group of the {copies} ranks that see one batch, as in "
+            f"sw.Sharded({layout.dim}, group=mesh['tp'].get_group())."
+        )
+    if not -tensor.ndim <= layout.dim < tensor.ndim:
+        raise ValueError(f"layouts: {key} has {tensor.ndim} dimensions, so no dim={layout.dim}.")
+    dims = frozenset({layout.dim % tensor.ndim})
+    if tensor.ndim - 1 in dims:
+        return LocalPart(tensor, group.rank(), (group,), dims)
+    return LocalPart(tensor, split_dims=dims)
+
+
+def _mesh_counts(run: "Run", mesh: Any, layout: Layout | None, key: str) -> bool:
+    """Placements say nothing of the ranks outside the mesh that see the same batch."""
+    topology = run.topology
+    if mesh.get_coordinate() is None:
+        return False
+    if mesh.size() >= topology.copies:
+        return True
+    if isinstance(layout, Replicated):
+        return topology.leader in mesh.mesh.flatten().tolist()
+    if isinstance(layout, Owned):
+        return layout.copies is None or layout.copies.rank() == 0
+    raise ValueError(
+        f"{key} is on a mesh of {mesh.size()} of the {topology.copies} ranks that see the same "
+        f"batch. If the others have a copy, tell the adapter layouts={{{key!r}: sw.Replicated()}}, "
+        "and otherwise sw.Owned()."
+    )
+
+
+def _part_of_dtensor(tensor: Any) -> LocalPart | None:
+    mesh = tensor.device_mesh
+    (tensor,) = without_partials([tensor])
+    placed = list(zip(tensor.placements, mesh.get_coordinate(), strict=True))
+    if any(index and placement.is_replicate() for placement, index in placed):
+        return None
+    splits = splits_of(tensor)
+    row_groups = tuple(
+        mesh.get_group(mesh_dim)
+        for mesh_dim, (placement, _) in enumerate(placed)
+        if getattr(placement, "dim", None) == tensor.ndim - 1 and mesh.size(mesh_dim) > 1
+    )
+    dims = frozenset(dim for dim, split in enumerate(splits) if split)
+    return LocalPart(settled(local(tensor)), splits[-1] if row_groups else None, row_groups, dims)
+
+
+def activation_piece(
+    run: "Run", tensor: Tensor, mask: Tensor | None, source: str, module: str, group: int
+) -> Piece | None:
+    part = local_part(run, tensor, source, module)
+    if part is None:
+        return None
+    values = as_real(_packed(part.values) if part.values.is_nested else part.values)
+    place = Place(
+        columns=(module, part.columns),  # Other microbatches and ranks go on with the columns.
+        share_rows=partial(stacked_on_first, part.row_groups) if part.row_groups else None,
+        salt=zlib.crc32(f"{module}/{run.ranks.rank}".encode()) << 30,
+    )
+    if mask is not None:
+        mask = fit_mask(_mask_of_part(local(mask), tensor), values.shape)
+    return Piece(values, group, place, mask)
+
+
+def _packed(nested: Any) -> Tensor:
+    """Return a nested tensor's own elements. Its buffer may have others between them."""
+    if nested.layout is torch.jagged and nested.lengths() is None:
+        return nested.values()
+    return nested.contiguous().values()
+
+
+def _mask_of_part(mask: Tensor, tensor: Any) -> Tensor:
+    """Split a mask as a DTensor is split, in the dimensions in which it is still whole."""
+    if not is_dtensor(tensor):
+        return mask
+    sizes = enumerate(zip(mask.shape, tensor.shape, strict=False))
+    whole = {dim for dim, (size, full) in sizes if size == full}
+    mesh = tensor.device_mesh
+    for parts, own, placement in zip(
+        mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True
+    ):
+        if getattr(placement, "dim", None) in whole:
+            mask = placement._split_tensor(mask, parts, with_padding=False)[0][own]
+    return mask

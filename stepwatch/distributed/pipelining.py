@@ -1,0 +1,73 @@
+"""What `torch.distributed.pipelining` does behind the training loop's back."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stepwatch.run.run import Run
+
+_STAGE_MODULE = "torch.distributed.pipelining.stage"
+_DRY_RUNS = ("_forward_metadata_inference", "_shape_inference")  # The name depends on the version.
+
+
+def in_dry_run() -> bool:
+    """Whether a stage is calling its module on made-up input, to learn the shapes."""
+    frame: FrameType | None = sys._getframe() if _STAGE_MODULE in sys.modules else None
+    while frame is not None:
+        if frame.f_code.co_name in _DRY_RUNS and frame.f_globals["__name__"] == _STAGE_MODULE:
+            return True
+        frame = frame.f_back
+    return False
+
+
+class Pipelining:
+    """Listens to all stages, since the user gives us none of them.
+
+    Attributes:
+        divisor: What the schedule divides the gradients by, after the backward passes.
+        follows_backward: Whether gradients are watched on their way through the model.
+    """
+
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self.divisor = 1
+        self.follows_backward = False
+        if run.ranks.size > 1 and (module := sys.modules.get(_STAGE_MODULE)):
+            self._listen(module._PipelineStageBase, "scale_grads", self._on_scale)
+            self._listen(module._PipelineStageBase, "backward_maybe_with_nosync", self._on_backward)
+
+    def _listen(self, kind: type, name: str, listener: Callable[..., None]) -> None:
+        original = getattr(kind, name)
+
+        @wraps(original)
+        def method(stage: Any, *args: Any, **kwargs: Any) -> Any:
+            listener(*args, **kwargs)
+            return original(stage, *args, **kwargs)
+
+        setattr(kind, name, method)
+        self._run.cleanup.callback(setattr, kind, name, original)
+
+    def _on_scale(self, grad_scale_factor: int) -> None:
+        self.divisor = grad_scale_factor
+        if grad_scale_factor != 1 and self._weighs():
+            raise RuntimeError(
+                f"The pipeline schedule divides the gradients by its {grad_scale_factor} "
+                "microbatches, which weighted_loss has already weighed. Give the schedule "
+                "scale_grads=False."
+            )
+
+    def _on_backward(self, backward_type: str, *_: Any, **__: Any) -> None:
+        if backward_type != "full" and (self.follows_backward or self._weighs()):
+            raise RuntimeError(
+                "This pipeline schedule splits the backward pass in two, which neither "
+                "weighted_loss nor output_grad can follow. Use one that keeps it whole, such as "
+                "Schedule1F1B or ScheduleInterleaved1F1B."
+            )
+
+    def _weighs(self) -> bool:
+        loss, microbatch = self._run.loss, self._run.microbatch
+        called = loss.weighted or (microbatch is not None and microbatch.marks > 0)
+        return called and loss.scaling is not None

@@ -1,0 +1,132 @@
+"""This rank's part of one logical parameter, cut into pieces for the statistics."""
+
+import math
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.compat.trees import local
+from stepwatch.distributed.holdings import Along, Claim, Flat, Holding, is_dtensor
+from stepwatch.metrics.pieces import Piece, Place, as_real
+
+Indices = Callable[[], Sequence[Tensor]]
+
+
+class Shard:
+    """A holding, once the other ranks' claims have told the rest.
+
+    Attributes:
+        copies: The ranks that hold this same part.
+        counts: Whether this rank is the one of them whose values go into statistics.
+        size: How many elements it has.
+        simple: Whether the parameter's own tensor is exactly this part.
+    """
+
+    def __init__(
+        self, holding: Holding, claim: Claim, offset: int, copies: tuple[int, ...], rank: int
+    ) -> None:
+        self.name, self.parameter = claim.name, holding.parameter
+        self.copies, self.counts = copies, rank == copies[0] and claim.size > 0
+        self.size, self._window = claim.size, holding.window
+        self.simple = holding.window is None and not is_dtensor(holding.parameter)
+        identity = claim.name, claim.owner
+        salt = (zlib.crc32(claim.name.encode()) + (claim.owner or 0)) << 30
+        self._cuts: list[tuple[slice, int, Place]] = []
+        self.place = Place(positions=_positions_in_whole, salt=salt)
+        if isinstance(claim.part, Flat):
+            self._cuts = list(_cut_flat(identity, claim, claim.part.start, salt))
+        elif isinstance(claim.part, Along):
+            dim, size = claim.part.dim, holding.parameter.shape[claim.part.dim]
+            parts = [(offset,) if each == dim else () for each in range(len(claim.shape))]
+            indices = partial(_indices_along, claim.shape, dim, offset, size)
+            self.place = _place_of_block(identity, claim.shape, parts, indices, salt)
+        elif claim.part is not None:
+            indices = partial(_indices_of_dtensor, holding.parameter)
+            self.place = _place_of_block(identity, claim.shape, claim.part, indices, salt)
+
+    def own_part(self, tensor: Tensor) -> Tensor:
+        """Return this shard's values in the parameter, or in a tensor that is laid out like it."""
+        values = local(tensor)
+        return values if self._window is None else values.detach().reshape(-1)[self._window]
+
+    def pieces(self, values: Tensor, group: int) -> list[Piece]:
+        if not self._cuts:
+            return [Piece(as_real(values), group, self.place)]
+        return [
+            Piece(values[span].view(rows, -1), group, place) for span, rows, place in self._cuts
+        ]
+
+
+def _place_of_block(
+    identity: Hashable, shape: tuple[int, ...], parts: Sequence[Any], indices: Indices, salt: int
+) -> Place:
+    """Place a part that has a set of indices in each dimension, which `parts` names."""
+    *leading, last = parts
+
+    @cache
+    def positions_on(device: torch.device) -> tuple[Tensor, Tensor]:
+        *outer, columns = indices()
+        rows = torch.zeros(1, dtype=torch.int64, device="cpu")
+        for size, index in zip(shape, outer, strict=False):
+            rows = (rows[:, None] * size + index).flatten()
+        return (rows * shape[-1]).to(device), columns.to(device)
+
+    return Place(
+        rows=(identity, tuple(leading)) if last else None,
+        columns=(identity, last) if any(leading) else None,
+        positions=lambda values: positions_on(values.device),
+        salt=salt,
+    )
+
+
+def _positions_in_whole(values: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
+    width = values.shape[-1] if values.ndim else 1
+    rows = torch.arange(math.prod(values.shape[:-1]), device=values.device)
+    return rows * width + start, torch.arange(width, device=values.device)
+
+
+def _indices_along(shape: tuple[int, ...], dim: int, offset: int, size: int) -> list[Tensor]:
+    indices = [torch.arange(full, device="cpu") for full in shape]
+    indices[dim] = indices[dim][offset : offset + size]
+    return indices
+
+
+def _indices_of_dtensor(tensor: Any) -> list[Tensor]:
+    """Split index vectors exactly as the placements split the tensor."""
+    mesh = tensor.device_mesh
+    indices = []
+    for dim, size in enumerate(tensor.shape):
+        index = torch.arange(size, device="cpu").view([1] * dim + [size])
+        for parts, own, placement in zip(
+            mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True
+        ):
+            if getattr(placement, "dim", None) == dim:
+                index = placement._split_tensor(index, parts, with_padding=False)[0][own]
+        indices.append(index.flatten())
+    return indices
+
+
+def _cut_flat(
+    identity: Hashable, claim: Claim, start: int, salt: int
+) -> Iterator[tuple[slice, int, Place]]:
+    """Cut a run of the flattened tensor into the end of a row, whole rows, and a row's start."""
+    width = claim.shape[-1] if claim.shape else 1
+    position, stop = start, start + claim.size
+    while position < stop:
+        row, column = divmod(position, width)
+        rows = (stop - position) // width if column == 0 else 0
+        length = rows * width or min(width - column, stop - position)
+        place = Place(
+            rows=None if rows else (identity, row),
+            columns=identity,
+            first_column=column,
+            width=width,
+            positions=partial(_positions_in_whole, start=position),
+            salt=salt,
+        )
+        yield slice(position - start, position - start + length), rows or 1, place
+        position += length

@@ -1,0 +1,117 @@
+"""Which ranks see different data, and which see the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+
+from stepwatch.distributed.holdings import Along, Claim, Holding, is_dtensor, is_fsdp1, is_fsdp2
+from stepwatch.distributed.names import NamedModule
+
+
+@dataclass(frozen=True)
+class Topology:
+    """This rank's place among those of its pipeline stage.
+
+    Attributes:
+        stage_size: How many ranks hold this part of the model.
+        data_size: How many different batches they see.
+        gradient_divisor: What the sum of those batches' gradients is divided by.
+        leads: Whether this rank is the one that counts, of those that see its batch.
+        leader: That rank.
+    """
+
+    stage_size: int
+    data_size: int
+    gradient_divisor: float
+    leads: bool
+    leader: int
+
+    @property
+    def copies(self) -> int:
+        """How many ranks see each batch, as under tensor parallelism."""
+        return self.stage_size // self.data_size
+
+
+class DataRanks(NamedTuple):
+    ranks: list[int]
+    divisor: float | None = None
+
+
+def wrapper_ranks(
+    modules: Sequence[NamedModule], declared: dist.ProcessGroup | None, world_size: int
+) -> DataRanks | None:
+    """Return this rank's data-parallel peers, if the user or a wrapper names them."""
+    if world_size == 1:
+        return None
+    layers = (module for entry in modules for module in (*entry.wrappers, entry.module))
+    found = [ranks for module in layers for ranks in _ranks_of(module)]
+    # Experts may be sharded over fewer ranks than the rest of the model.
+    widest = max(found, key=lambda data: len(data.ranks), default=None)
+    if declared is None:
+        return widest
+    return DataRanks(dist.get_process_group_ranks(declared), widest.divisor if widest else None)
+
+
+def _ranks_of(module: Any) -> list[DataRanks]:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return [DataRanks(dist.get_process_group_ranks(module.process_group))]
+    if is_fsdp1(module):
+        shards = dist.get_process_group_ranks(module.process_group)
+        replica_group = getattr(module, "_inter_node_pg", None)
+        if replica_group is None:
+            return [DataRanks(shards)]
+        shifts = [rank - dist.get_rank() for rank in dist.get_process_group_ranks(replica_group)]
+        return [DataRanks([rank + shift for rank in shards for shift in shifts])]
+    if is_fsdp2(module):
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        return [
+            DataRanks(group.mesh_info.mesh.mesh.flatten().tolist(), group.gradient_divide_factor)
+            for group in groups
+            if group is not None
+        ]
+    return []
+
+
+def infer_topology(
+    rank: int, claims: Sequence[list[Claim]], holdings: Sequence[Holding], data: DataRanks | None
+) -> Topology:
+    stage = _stage_of(rank, claims)
+    if data is not None:
+        stage |= set(data.ranks)
+        # The data-parallel groups of a mesh are shifts of one another.
+        size, leader = len(data.ranks), rank - (min(data.ranks) - min(stage))
+    else:
+        peers = _model_parallel_peers(rank, holdings, stage)
+        stage |= peers
+        size, leader = len(stage) // len(peers), min(peers)
+    return Topology(len(stage), size, (data and data.divisor) or size, rank == leader, leader)
+
+
+def _stage_of(rank: int, claims: Sequence[list[Claim]]) -> set[int]:
+    """Return the ranks that share a parameter with this one."""
+    bridges = {claim.name for theirs in claims for claim in theirs if claim.across_stages}
+    names = [{claim.name for claim in theirs} - bridges for theirs in claims]
+    if not any(claims):
+        return set(range(len(claims)))
+    return {rank} | {other for other, theirs in enumerate(names) if theirs & names[rank]}
+
+
+def _model_parallel_peers(rank: int, holdings: Sequence[Holding], stage: set[int]) -> set[int]:
+    """With no wrapper, ranks that split a tensor between them are taken to see one batch."""
+    candidates = [{rank}]
+    meshes = {h.parameter.device_mesh for h in holdings if is_dtensor(h.parameter)}  # type: ignore[attr-defined]
+    for mesh in meshes:
+        names = mesh.mesh_dim_names or [""] * mesh.ndim
+        index = tuple(
+            coordinate if name.startswith(("dp", "data")) else slice(None)
+            for name, coordinate in zip(names, mesh.get_coordinate(), strict=True)
+        )
+        candidates.append(set(mesh.mesh[index].flatten().tolist()))
+    for holding in holdings:
+        if isinstance(part := holding.claim.part, Along):
+            candidates.append(set(part.ranks or stage))
+    return max(candidates, key=len)

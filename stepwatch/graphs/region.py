@@ -1,0 +1,152 @@
+"""The part of a training step that one graph holds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from stepwatch.graphs.hazards import CaptureError
+from stepwatch.graphs.hooks import CapturedHooks
+from stepwatch.graphs.optimizers import (
+    FrozenSettings,
+    StaticGradients,
+    refuse_uncapturable,
+    refusing_scheduler_steps,
+)
+from stepwatch.graphs.step_state import Trail
+
+if TYPE_CHECKING:
+    from stepwatch.run.run import Run
+
+_STEPS_SOMETIMES = (
+    "The optimizer steps, or the gradients are ready, in some calls of the graphed code and not in "
+    "others, and a replay would always repeat one. To accumulate, graph the forward and backward "
+    "pass alone, and step outside."
+)
+
+
+class Region:
+    """Tells the run when a graph is warmed up, captured and replayed.
+
+    The region holds a microbatch's forward and backward pass, and may go on through
+    `gradients_ready` and the optimizer's step. Enter each block inside a training `loop.epoch()`.
+    """
+
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._hooks = CapturedHooks(run)
+        self._gradients = StaticGradients(run.gradients.parameters)
+        self._warm: Trail | None = None
+        self._endings: set[tuple[object, ...]] = set()
+        self._captured: Trail | None = None
+        self._settings: list[FrozenSettings] = []
+
+    @contextmanager
+    def warmup(self) -> Iterator[None]:
+        """Run the region for real, with everything that its capture will need."""
+        run = self._run
+        self._begin()
+        run.arm()
+        self._hooks.begin_round(capturing=False)
+        with self._gradients.warmup(), self._inside():
+            yield
+        self._warm = Trail(run)
+        self._endings.add(self._warm.ending)
+
+    @contextmanager
+    def capture(self, batch: Any = None) -> Iterator[None]:
+        """Capture the region, which counts for nothing until it is replayed.
+
+        Args:
+            batch: The graph's static inputs, which hooks inside it get as `state.batch`.
+        """
+        run = self._run
+        self._begin()
+        self._refuse_uncapturable(batch)
+        self._hooks.begin_round(capturing=True)
+        torch.clear_autocast_cache()  # A cast weight from outside would never be cast again.
+        try:
+            with Trail(run).set_aside(batch), self._gradients.capture(), self._inside():
+                yield
+                captured = Trail(run)
+        finally:
+            torch.clear_autocast_cache()
+        if captured.ending not in self._endings:
+            raise CaptureError(_STEPS_SOMETIMES)
+        self._captured = captured
+        self._hooks.after_capture()
+        self._settings = [FrozenSettings(optimizer) for optimizer in self._captured.stepped]
+
+    @contextmanager
+    def replay(self) -> Iterator[None]:
+        """Replay the graph in this block."""
+        run, captured = self._run, self._captured
+        if captured is None:
+            raise CaptureError("region.replay() came before region.capture().")
+        self._begin()
+        if captured.ready and not Trail(run).is_blank:
+            raise CaptureError(
+                "The graph ends the step, and cannot take in the losses, records or output "
+                "gradients that came before it. Move those into it, or keep sw.gradients_ready() "
+                "and the optimizer's step outside."
+            )
+        for settings in self._settings:
+            settings.check()
+        self._hooks.before_replay()
+        self._gradients.before_replay(accumulated=run.gradients.accumulated, steps=captured.ready)
+        yield
+        self._gradients.after_replay()
+        self._hooks.after_replay()
+        captured.leave_again()
+
+    def _begin(self) -> None:
+        """Do now what the start of a backward pass would, so that no graph holds it."""
+        run = self._run
+        run.end_abandoned(training_too=False)
+        if run.closed or run.phase != "train" or run.microbatch is None:
+            raise CaptureError(
+                "A graph of a training step needs a microbatch to count for. Warm it up, capture "
+                "it and replay it inside `for batch in loop.epoch(loader)`."
+            )
+        run.on_backward()
+        run.gradients.before_backward()
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        run = self._run
+        position = run.step, run.microbatch, run.gradients.last_backward
+        run.gradients.resume(run.gradients.stepped, after_backward=False)
+        schedulers = refusing_scheduler_steps(run.setup.optimizers)
+        run.capture.call_hook = self._hooks.call
+        try:
+            with schedulers if self._warm is None else nullcontext():
+                yield
+        finally:
+            run.capture.call_hook = None
+        if run.step != position[0] or run.microbatch is not position[1]:
+            raise CaptureError(
+                "A graph can hold one item of loop.epoch() and one optimizer step at most. To "
+                "accumulate inside it, make the item a list of microbatches."
+            )
+        if run.gradients.last_backward == position[2]:
+            raise CaptureError("The graph of a training step must hold a backward pass.")
+
+    def _refuse_uncapturable(self, batch: Any) -> None:
+        run = self._run
+        if self._warm is None:
+            raise CaptureError("Run a step under region.warmup() before region.capture().")
+        for callback in run.dispatcher.built_ins.values() if self._warm.ready else ():
+            if reason := callback._not_capturable():
+                raise CaptureError(f"{type(callback).__name__} cannot be captured: {reason}")
+        if self._hooks.found is not None:
+            raise self._hooks.found
+        for optimizer in self._warm.stepped:
+            refuse_uncapturable(optimizer, scaled=run.gradients.scaler.enabled)
+        if len(self._endings) > 1:
+            raise CaptureError(_STEPS_SOMETIMES)
+        if self._hooks.read_batch and batch is None:
+            raise CaptureError(
+                "A callback reads state.batch inside the graph. Pass the graph's static inputs, "
+                "as in region.capture(static_batch)."
+            )

@@ -1,0 +1,101 @@
+"""Unscaled gradients for callbacks, whichever way the training uses its `GradScaler`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.optim import Optimizer
+
+from stepwatch.compat.patches import wrap_method
+
+Progress = tuple[dict[int, dict[str, Any]], list[Optimizer]]
+
+
+class Scaler:
+    """Unscales early, and makes the training's own later `unscale_` harmless."""
+
+    def __init__(self, scaler: GradScaler | None, optimizers: Sequence[Optimizer]) -> None:
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._optimizers = optimizers
+        self._unscaled_by_us: list[Optimizer] = []
+
+    @property
+    def enabled(self) -> bool:
+        return self._scaler is not None
+
+    @property
+    def scale(self) -> Tensor | None:
+        return None if self._scaler is None else self._scaler._get_scale_async()
+
+    def attach(
+        self,
+        cleanup: ExitStack,
+        around_unscale: Callable[[Callable[[], None]], None],
+        before_step: Callable[[Optimizer], None],
+        after_step: Callable[[Optimizer], None],
+    ) -> None:
+        """Listen to the scaler's steps too, since it skips the optimizer's on an overflow."""
+
+        def unscale(original: Callable[..., None], optimizer: Optimizer) -> None:
+            self._share_state(optimizer)
+            if unwrap_optimizer(optimizer) not in self._unscaled_by_us:
+                around_unscale(lambda: original(optimizer))
+
+        def step(original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
+            inner = unwrap_optimizer(optimizer)
+            if inner not in self._optimizers:
+                return original(optimizer, *args, **kw)
+            before_step(inner)
+            self._share_state(optimizer)
+            result = original(optimizer, *args, **kw)
+            after_step(inner)
+            return result
+
+        if self._scaler is not None:
+            wrap_method(cleanup, self._scaler, "unscale_", unscale)
+            wrap_method(cleanup, self._scaler, "step", step)
+
+    def unscale(self) -> None:
+        if self._scaler is None or self.scale is None:
+            return
+        for optimizer in self._optimizers:
+            if self._scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
+                self._scaler.unscale_(optimizer)
+                self._unscaled_by_us.append(optimizer)
+
+    def end_step(self) -> None:
+        """Forget our `unscale_` if the training dropped the step without telling the scaler."""
+        for optimizer in self._unscaled_by_us:
+            assert self._scaler is not None
+            states = self._scaler._per_optimizer_states
+            if states[id(optimizer)]["stage"] is OptState.UNSCALED:
+                del states[id(optimizer)]
+        self._unscaled_by_us = []
+
+    def progress(self) -> Progress:
+        """Return how far the scaler is with each optimizer, which a replay would not tell it."""
+        states = {} if self._scaler is None else self._scaler._per_optimizer_states
+        return {key: dict(state) for key, state in states.items()}, list(self._unscaled_by_us)
+
+    def restore(self, progress: Progress) -> None:
+        if self._scaler is not None:
+            states, unscaled_by_us = progress
+            self._scaler._per_optimizer_states.clear()
+            self._scaler._per_optimizer_states.update({k: dict(s) for k, s in states.items()})
+            self._unscaled_by_us = list(unscaled_by_us)
+
+    def _share_state(self, optimizer: Optimizer) -> None:
+        """A scaler knows optimizers by id, and must not take a host's proxy for another one."""
+        assert self._scaler is not None
+        states = self._scaler._per_optimizer_states
+        states[id(optimizer)] = states[id(unwrap_optimizer(optimizer))]
+
+
+def unwrap_optimizer(optimizer: Any) -> Optimizer:
+    """Return the real optimizer behind Lightning's or accelerate's proxy."""
+    for attribute in ("_optimizer", "optimizer"):
+        if isinstance(inner := getattr(optimizer, "__dict__", {}).get(attribute), Optimizer):
+            return unwrap_optimizer(inner)
+    return optimizer

@@ -1,0 +1,161 @@
+"""Uses of the loss that would give wrong gradients, and what to tell the user about them."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from stepwatch.loss.entry import FIELDS, INCOMING, WEIGHT
+from stepwatch.metrics.grouped import Cell
+from stepwatch.metrics.reductions import maxima, sums
+
+TWO_RESULTS = (
+    "Two results of weighted_loss are in one backward pass, and a microbatch can have only one "
+    "weight. Make it one call, such as weighted_loss(total + 0.01 * aux * weight, weight)."
+)
+NOT_IN_RETURNED = (
+    "weighted_loss was called in compiled or checkpointed code, but its result is not part of the "
+    "loss that the step returned. Return it, or make the call under torch.no_grad()."
+)
+NO_MICROBATCH_LOSS = (
+    "This run's steps span several microbatches or ranks, but it has no MicrobatchLoss, so "
+    "weighted_loss only divides and the gradient is not that of the joined batch. Add "
+    "sw.MicrobatchLoss() to the callbacks."
+)
+NO_GRADIENTS = (
+    "A weighted_loss went through a backward pass, but at the step no parameter has a .grad to "
+    "correct. Call zero_grad() after the optimizer's step. A framework that keeps gradients in "
+    "buffers of its own cannot be used with weighted_loss."
+)
+STEP_IN_BACKWARD = (
+    "stepwatch does not support an optimizer that steps inside the backward pass, since there is "
+    "no moment at which all gradients are ready. Step it after backward() has returned."
+)
+OUTSIDE_EPOCH = (
+    "A weighted_loss went through a backward pass outside any epoch, where it is neither weighted "
+    "nor logged. In a plain loop, take each batch from loop.epoch(loader) when it is due: "
+    "anything that reads ahead belongs inside, around the loader."
+)
+UNANNOUNCED_CAPTURE = (
+    "A CUDA graph is being captured without stepwatch's knowledge, so its replays would log stale "
+    "values. Use loop.graphed(step), or loop.graph_region() around a capture of your own."
+)
+ALTERNATING = (
+    "Optimizers alternate in step {step}, as in a GAN, so there is no one moment at which all "
+    "gradients are ready. Run every backward pass before any optimizer steps, and step them all. "
+    "Or use plain mean losses, and no callback that reads gradients, such as GradientStats."
+)
+BACKWARD_AFTER_READY = (
+    "A backward pass ran after sw.gradients_ready() and before the optimizer's step, in step "
+    "{step}. Call sw.gradients_ready() after the step's last backward pass."
+)
+CHANGED_BEFORE_READY = (
+    "Gradients were clipped or changed after the backward pass of step {step}, before stepwatch "
+    "could {need}. Call sw.gradients_ready() before clipping. Where the host calls it, as "
+    "Lightning does, change gradients in on_before_optimizer_step."
+)
+UNKNOWN_OPTIMIZER = (
+    "In step {step} the parameters were updated by an optimizer that the adapter was not given. To "
+    "train more parameters, use add_param_group(). To change optimizers, begin a new run, and pass "
+    "the state on with load_state_dict()."
+)
+OTHER_SCALAR = (
+    "An evaluation step called weighted_loss and returned another scalar. eval/loss comes from the "
+    "call. If the returned value is the loss, give it as sw.record(loss=...)."
+)
+UNKNOWN_SCALER = (
+    "The optimizer is stepped by a GradScaler that stepwatch was not given, so it cannot unscale "
+    "the gradients. Pass it to the adapter as scaler=."
+)
+_OTHER_VALUE = (
+    "backward() was called on another value than a compiled weighted_loss returned. If a term was "
+    "added to it, that term's gradient has the wrong scale. Put it into the total: "
+    "weighted_loss(total + 0.01 * aux * weight, weight). To change the loss for logging, clone it."
+)
+
+_TOLERANCE = 1e-4
+
+
+class Audit:
+    """Keeps, on the device, the evidence of misuse that only a report can read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._clean = torch.tensor([1] * 2 * FIELDS + [0] * 3, dtype=torch.float64, device=device)
+        # The lows are posted negated, so that all findings merge by their maximum.
+        self._signs = self._clean.new_tensor([-1] * FIELDS + [1] * (FIELDS + 3))
+        self._findings = self._clean.clone()
+        self._lows, self._highs, flags = self._findings.split(FIELDS)
+        self._carried, self._outside, self._other_value = flags.unbind()
+        self._seen = False
+
+    def see(self, entry: Tensor) -> None:
+        torch.minimum(self._lows, entry, out=self._lows)
+        torch.maximum(self._highs, entry, out=self._highs)
+        self._seen = True
+
+    def see_carried_gradients(self, any_left: Tensor) -> None:
+        self._carried.add_(any_left.to(self._carried.device))
+
+    def see_outside_term(self, has_gradient: Tensor) -> None:
+        self._outside.add_(has_gradient.to(self._outside.device))
+
+    def see_other_value(self, differs: Tensor) -> None:
+        self._other_value.add_(differs.to(self._other_value.device))
+
+    def take(self, *, weighted: bool, plain: bool) -> Iterator[tuple[Hashable, Cell]]:
+        if self._seen:
+            yield "values", Cell(maxima(len(self._signs)), self._findings * self._signs)
+            self._findings.copy_(self._clean)
+        if weighted or plain:
+            yield "kinds", _kinds(weighted, plain)
+
+
+@cache
+def _kinds(weighted: bool, plain: bool) -> Cell:
+    return Cell(sums(2), torch.tensor([weighted, plain], dtype=torch.float64, device="cpu"))
+
+
+def raise_findings(
+    cells: Mapping[Hashable, Cell], step: int, *, warn: Callable[[str], None]
+) -> dict[str, float]:
+    if "kinds" in cells and all(cells["kinds"].values.tolist()):
+        raise RuntimeError(
+            f"Step {step} mixes results of weighted_loss with plain mean losses, so its gradient "
+            "has no one scale. Use weighted_loss for every microbatch, with a weight of 0 for one "
+            "that is all masked."
+        )
+    if "values" not in cells:
+        return {}
+    *extremes, carried, outside, other_value = cells["values"].values.tolist()
+    lows, highs = [-low for low in extremes[:FIELDS]], extremes[FIELDS:]
+    if not (lows[WEIGHT] >= 0 and highs[WEIGHT] < math.inf):
+        weight = highs[WEIGHT] if lows[WEIGHT] >= 0 else lows[WEIGHT]
+        raise ValueError(
+            f"weighted_loss: weight must be finite and 0 or more, but was {weight:g} at step "
+            f"{step}. Pass a count, such as mask.sum()."
+        )
+    for factor in (lows[INCOMING], highs[INCOMING]):
+        # A NaN here comes from a loss that is already broken, which is another guard's business.
+        if abs(factor - 1) > _TOLERANCE:
+            raise RuntimeError(
+                f"The result of weighted_loss was multiplied by {factor:.4g} before its backward "
+                f"pass in step {step}, so the gradient is off by that factor. Remove any division "
+                "by the number of microbatches, and put other factors into the total. If a "
+                "GradScaler did it, pass that to the adapter as scaler=."
+            )
+    if outside:
+        raise RuntimeError(
+            f"A term was added to the result of weighted_loss in step {step}, and code that calls "
+            "backward() itself gives such a term the wrong scale. Put it into the total: "
+            "weighted_loss(total + 0.01 * aux * weight, weight)."
+        )
+    if other_value:
+        warn(_OTHER_VALUE)
+    if carried:
+        raise RuntimeError(
+            f"Step {step} added to gradients that sw.gradients_ready() had already finished. Call "
+            "it only when the optimizer steps, not after every microbatch."
+        )
+    return {}

@@ -1,0 +1,97 @@
+"""Finds terms that hand-written code adds to the result of `weighted_loss`.
+
+Such a term would miss the microbatch's weight and still get the step's correction. The call's own
+node cannot see it, and torch has no hook for the start of a backward pass, so its entry is wrapped.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.compat.ops import compiled_only_inline, never_a_frame
+from stepwatch.compat.patches import wrap_method
+from stepwatch.loss.call import quotient
+from stepwatch.loss.rescale import stored_values
+from stepwatch.loss.weighted import is_call, nodes_behind
+
+if TYPE_CHECKING:
+    from stepwatch.run.run import Run
+
+_ROUNDINGS = 8
+
+
+class OutsideTerms:
+    """Tells the audit when a backward pass starts from more than a call's result."""
+
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._start: tuple[Tensor, Tensor] | None = None  # The pass's loss, and its gradient.
+
+    def watch(self) -> None:
+        """Look at every backward pass until the run ends."""
+        wrap_method(self._run.cleanup, torch.autograd, "_engine_run_backward", self._run_backward)
+
+    def see_compiled_call(self, total: Tensor, weight: Tensor, gradient: Tensor) -> None:
+        """Compiled code is one node, so only the value shows what else went into the loss."""
+        if self._start is None:
+            return
+        loss, seed = self._start
+        found = (loss.detach() * seed).to(total.device).reshape(())
+        expected = quotient(total, weight) * gradient
+        # The compiler may or may not round the total before it divides.
+        rounding = max(torch.finfo(each.dtype).eps for each in (total, loss, expected))
+        differs = (found - expected).abs() > _ROUNDINGS * rounding * expected.abs()
+        self._run.loss.audit.see_other_value(differs & found.isfinite())
+
+    @never_a_frame
+    def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):  # From autograd.grad(), as when the compiler traces.
+            return original(*args, **kwargs)
+        with self._look_at(*args[:2]):
+            return original(*args, **kwargs)
+
+    @compiled_only_inline
+    def _look_at(self, roots: Sequence[Any], seeds: Sequence[Any]) -> ExitStack:
+        undo, run = ExitStack(), self._run
+        undo.callback(setattr, self, "_start", self._start)
+        self._start = None
+        # Further roots come with gradients of their own, which may well have their weight already.
+        if len(roots) == 1 and isinstance(loss := roots[0], Tensor) and loss.numel() == 1:
+            self._start = loss, seeds[0]
+            if loss.grad_fn is not None and run.loss.awaits_hand_written_backward:
+                for node, edges in _bypasses(loss.grad_fn, run.gradients.parameters):
+                    undo.enter_context(node.register_hook(partial(self._see_bypass, edges)))
+        return undo
+
+    @compiled_only_inline
+    def _see_bypass(self, edges: list[int], gradients: Sequence[Tensor | None], _: Any) -> None:
+        """Go by the values, since `0 * term` is how people keep DDP from waiting for a layer."""
+        if not self._run.gradients.backward_accumulates():
+            return
+        for edge in edges:
+            if (gradient := gradients[edge]) is not None:
+                # A NaN compares false: it is another guard's business.
+                self._run.loss.audit.see_outside_term(stored_values(gradient).norm(1) > 0)
+
+
+def _bypasses(root: Any, parameters: list[Tensor]) -> Iterator[tuple[Any, list[int]]]:
+    """Yield the nodes, and their edges, that reach parameters other than through the call."""
+    while not is_call(root):  # Most losses lead straight to it.
+        earlier = [node for node, _ in root.next_functions if node is not None]
+        if len(earlier) != 1:
+            break
+        (root,) = earlier
+    if is_call(root) or (call := next(filter(is_call, nodes_behind(root)), None)) is None:
+        return
+    inside, corrected = set(nodes_behind(call)), set(map(id, parameters))
+
+    def is_bypass(to: Any) -> bool:
+        return to is not call and (to in inside or id(getattr(to, "variable", None)) in corrected)
+
+    for node in nodes_behind(root, short_of=inside):
+        if edges := [edge for edge, (to, _) in enumerate(node.next_functions) if is_bypass(to)]:
+            yield node, edges

@@ -1,0 +1,144 @@
+"""`weighted_loss`, and the nodes that it leaves in the autograd graph."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.compat.ops import compiled_only_inline, ordered_op
+from stepwatch.compat.trees import whole
+from stepwatch.core.arguments import NUMBER
+from stepwatch.loss.call import Call, quotient
+from stepwatch.run import active
+
+PLAIN_NUMBER = (int, float)  # The only ones that the compiler knows.
+
+
+def weighted_loss(total: Tensor, weight: Tensor | float = 1) -> Tensor:
+    """Return `total / weight`, or 0 for a weight of 0, as a loss that accumulates exactly.
+
+    With `MicrobatchLoss` in the run, a step's gradient is that of `sum(total) / sum(weight)` over
+    all its microbatches and ranks. Do not divide the result by the number of microbatches.
+
+    Args:
+        total: The sum of the microbatch's losses, as from `reduction="sum"`.
+        weight: How much went into that sum, such as the number of unmasked tokens.
+
+    Example:
+        >>> weighted_loss(torch.tensor(6.0), 4)
+        tensor(1.5000)
+    """
+    total, weight = _checked(total, weight)
+    if torch.compiler.is_compiling():
+        tracked = torch.is_grad_enabled() and total.requires_grad
+        _note_call(total.detach(), weight, tracked)
+        return _CompiledMark.apply(total, weight) if tracked else quotient(total, weight)
+    run = active.current()
+    if run is None:
+        return quotient(total, weight)
+    call = Call(total, weight)
+    result = _Mark.apply(total, call, run.loss)
+    # The first pass of reentrant checkpointing has no graph, but unlike no_grad it gets one later.
+    in_checkpoint = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    run.loss.note(call, result, hidden=in_checkpoint)
+    return result
+
+
+def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(total, Tensor):
+        raise TypeError(f"weighted_loss: total must be a tensor, not a {type(total).__name__}.")
+    total = _scalar("total", total, 'Sum it, or use reduction="sum".')
+    if isinstance(weight, Tensor):
+        if weight.requires_grad:
+            raise ValueError(
+                "weighted_loss: weight must not need a gradient. Pass weight.detach()."
+            )
+        return total, _scalar("weight", weight, "Pass its sum, such as mask.sum().")
+    if not isinstance(weight, PLAIN_NUMBER):
+        if not isinstance(weight, NUMBER):
+            kind = type(weight).__name__
+            raise TypeError(f"weighted_loss: weight must be a number or a tensor, not a {kind}.")
+        weight = float(weight)
+    if not weight >= 0:
+        raise ValueError(f"weighted_loss: weight must be 0 or more, not {weight}. Pass a count.")
+    dtype = torch.float32 if total.is_mps else torch.float64
+    # A sum, unlike torch.full, does not make the compiler specialize on the number.
+    return total, torch.zeros((), dtype=dtype, device=total.device) + weight
+
+
+def _scalar(name: str, tensor: Tensor, mend: str) -> Tensor:
+    if tensor.numel() != 1:
+        raise ValueError(
+            f"weighted_loss: {name} must be a scalar, but has shape {tuple(tensor.shape)}. {mend}"
+        )
+    tensor = whole(tensor)
+    return tensor.reshape(()) if tensor.ndim else tensor
+
+
+class _Mark(torch.autograd.Function):
+    """Tells the run when a backward pass goes through a call, and lets it scale the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, call: Call, book: Any) -> Tensor:
+        ctx.call, ctx.book = call, book
+        return call.like_loss(call.mean())
+
+    @staticmethod
+    @compiled_only_inline
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.book.through_call(ctx.call, gradient), None, None
+
+
+def calls_behind(loss: Tensor) -> Iterator[Call]:
+    """Find the calls that a backward pass from `loss` would go through, nearest first."""
+    return (node.call for node in nodes_behind(loss.grad_fn) if is_call(node))
+
+
+def is_call(node: Any) -> bool:
+    return isinstance(node, _Mark._backward_cls)
+
+
+def nodes_behind(root: Any, *, short_of: Iterable[Any] = ()) -> Iterator[Any]:
+    """Walk an autograd graph from `root`, nearest first."""
+    nodes, seen = [root], {root, None, *short_of}
+    for node in nodes:
+        yield node
+        for earlier, _ in getattr(node, "next_functions", ()):
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+
+
+# Compiled code reaches the run through operators, which run Python each time and guard on nothing.
+
+
+@ordered_op("note_call")
+def _note_call(total: Tensor, weight: Tensor, tracked: bool) -> None:
+    if run := active.current():
+        run.loss.note(Call(total, weight), None, hidden=tracked)
+
+
+@torch.library.custom_op(
+    "stepwatch::through_call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _through_call(gradient: Tensor, total: Tensor, weight: Tensor) -> Tensor:
+    call, run = Call(total, weight), active.current()
+    scaled = run.loss.through_call(call, gradient) if run else call.derivative(gradient)
+    if run and call.counted:
+        run.loss.outside_terms.see_compiled_call(total, weight, gradient)
+    return scaled.to(total.dtype)
+
+
+_through_call.register_fake(lambda gradient, total, weight: torch.empty_like(total))
+
+
+class _CompiledMark(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(total, weight)
+        return quotient(total, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _through_call(gradient, *ctx.saved_tensors), None

@@ -1,0 +1,1 @@
+"""The order of hooks, reports, checkpoints and failure."""

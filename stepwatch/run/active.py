@@ -1,0 +1,102 @@
+"""The run in progress, for the functions that user code calls without a handle to it."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.compat.ops import ordered_op, rebuilt
+from stepwatch.compat.trees import detached
+
+if TYPE_CHECKING:
+    from stepwatch.run.run import Run
+
+# Not thread-local: backward passes run on threads of their own.
+runs: list["Run"] = []
+
+
+class _Recorded:
+    """Where `record` leaves its values. Compiled code writes `outputs` when its graph has run."""
+
+    outputs: Any = None
+    outputs_coming = False  # Whether the graph that is running will write them.
+    loss: Tensor | float | None = None
+    losses = 1  # How many `loss` is the mean of.
+
+
+recorded = _Recorded()
+
+
+def current() -> "Run | None":
+    return runs[-1] if runs else None
+
+
+def record(*, outputs: Any = None, loss: Tensor | float | None = None) -> None:
+    """Supply this microbatch's `state.outputs`, or the mean loss if it is not a `weighted_loss`.
+
+    Call it before `gradients_ready` and the optimizer's step. Several losses for one microbatch
+    are averaged. Outside a run it does nothing.
+
+    Example:
+        >>> record(outputs={"logits": torch.zeros(4, 10)}, loss=torch.tensor(2.3))
+    """
+    outputs, loss = detached(outputs), detached(loss)
+    has_outputs = outputs is not None
+    if not torch.compiler.is_compiling():
+        if not _admit(loss, has_outputs):
+            return
+    elif isinstance(loss, Tensor):
+        _record_op(loss, "", [0], "tensor", has_outputs)
+    else:
+        # A sum, unlike torch.full, does not make the compiler specialize on the number.
+        number = torch.zeros((), dtype=torch.float64, device="cpu") + (0 if loss is None else loss)
+        _record_op(number, "", [0], "none" if loss is None else "number", has_outputs)
+    if has_outputs:
+        recorded.outputs, recorded.outputs_coming = outputs, False
+
+
+def _admit(loss: Tensor | float | None, has_outputs: bool) -> bool:
+    """Return whether a call of `record` belongs to a microbatch, and if so take its loss."""
+    recomputed = torch._C._current_graph_task_id() != -1
+    repeats = has_outputs and (recorded.outputs_coming or recorded.outputs is not None)
+    if recomputed or not (runs and runs[-1].intake.admit_record(repeats_outputs=repeats)):
+        return False
+    recorded.outputs_coming |= has_outputs
+    if loss is not None:
+        if recorded.loss is not None:
+            recorded.losses += 1
+            loss = recorded.loss + (loss - recorded.loss) / recorded.losses
+        recorded.loss = loss
+    return True
+
+
+@ordered_op("record")
+def _record_op(loss: Tensor, layout: str, shape: list[int], kind: str, has_outputs: bool) -> None:
+    if kind == "tensor":  # A copy, since compiled code uses the memory again.
+        _admit(rebuilt(loss.clone(), layout, shape), has_outputs)
+    else:
+        _admit(float(loss) if kind == "number" else None, has_outputs)
+
+
+def take_recorded() -> tuple[Any, Tensor | float | None]:
+    taken = recorded.outputs, recorded.loss
+    recorded.outputs, recorded.loss, recorded.losses = None, None, 1
+    recorded.outputs_coming = False
+    return taken
+
+
+@torch._disable_dynamo
+def gradients_ready() -> None:
+    """Mark the point at which a step's gradients are complete: before clipping and the optimizer.
+
+    It is for code that steps its own optimizer. The gradients of a `weighted_loss` get their final
+    scale here, and callbacks see them. Outside a run it does nothing.
+
+    Example:
+        >>> def finish_step(model, optimizer):
+        ...     gradients_ready()
+        ...     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        ...     optimizer.step()
+    """
+    if runs:
+        runs[-1].gradients_ready()

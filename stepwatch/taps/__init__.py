@@ -1,0 +1,1 @@
+"""Getting hold of the tensors of an unmodified model."""

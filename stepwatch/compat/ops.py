@@ -1,4 +1,4 @@
-"""Operators through which compiled code calls back into Python."""
+"""The compiler's insides, and operators through which compiled code calls back into Python."""
 
 import pickle
 import sys
@@ -14,7 +14,20 @@ from stepwatch.compat.trees import local
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
+
+not_compiled = torch._disable_dynamo  # Unlike the public one, it loads the compiler only on a call.
 _meshes: dict[str, Any] = {}
+
+
+def compiled_code() -> list[Any]:
+    from torch._dynamo.convert_frame import output_codes
+
+    return [code for reference in output_codes.seen if (code := reference()) is not None]
+
+
+def compiler_config() -> Any:
+    return torch._dynamo.config
 
 
 def ordered_op(name: str) -> Callable[[Callable[..., None]], Any]:

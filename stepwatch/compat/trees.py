@@ -2,37 +2,58 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import TreeSpec as TreeSpec
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+
+def map_tensors(
+    function: Callable[[Tensor], Any], tree: Any, note: Callable[[Any], None] = lambda _: None
+) -> Any:
+    """Replace each tensor in containers and dataclasses, and `note` all else that is in there."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        if (fields := _fields(leaf)) is None:
+            note(leaf)
+            return leaf
+        leaf = copy.copy(leaf)
+        for name, value in map_tensors(function, fields, note).items():
+            object.__setattr__(leaf, name, value)
+        return leaf
+
+    leaves, structure = tree_flatten(tree)
+    note(structure)
+    return tree_unflatten([visit(leaf) for leaf in leaves], structure)
+
+
+def _fields(leaf: Any) -> dict[str, Any] | None:
+    """Open what torch takes for a leaf: a dataclass, or a UserDict, as from a tokenizer."""
+    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        return {field.name: getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)}
+    if isinstance(leaf, Mapping) and isinstance(getattr(leaf, "__dict__", {}).get("data"), dict):
+        return {"data": vars(leaf)["data"]}
+    return None
 
 
 def detached(tree: Any) -> Any:
-    return tree_map(_detached_leaf, tree)
-
-
-def _detached_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.detach()
-    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-        leaf = copy.copy(leaf)
-        for field in dataclasses.fields(leaf):
-            object.__setattr__(leaf, field.name, detached(getattr(leaf, field.name, None)))
-    return leaf
+    return None if tree is None else map_tensors(lambda tensor: tensor.detach(), tree)
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
+    """Hooks call this for each module, and torch's own iterator would take twice as long."""
     if isinstance(tree, Tensor):
         yield tree
-    elif isinstance(tree, Mapping):
-        yield from tensors_in(list(tree.values()))
     elif isinstance(tree, tuple | list):
         for branch in tree:
             yield from tensors_in(branch)
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        yield from tensors_in([getattr(tree, f.name, None) for f in dataclasses.fields(tree)])
+    elif (branches := tree if isinstance(tree, Mapping) else _fields(tree)) is not None:
+        yield from tensors_in(list(branches.values()))
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepwatch.compat.distributed import in_dry_run, is_dtensor, split_like
 from stepwatch.compat.trees import local
 from stepwatch.distributed.collectives import settled, stacked_on_first, without_partials
 from stepwatch.distributed.declarations import declared
-from stepwatch.distributed.holdings import is_dtensor, splits_of
+from stepwatch.distributed.holdings import splits_of
 from stepwatch.distributed.names import SOURCES, enclosing
-from stepwatch.distributed.pipelining import in_dry_run
 from stepwatch.metrics.layouts import Layout, Owned, Replicated, Sharded
 from stepwatch.metrics.pieces import Piece, Place, as_real, fit_mask
 
@@ -143,11 +143,4 @@ def _mask_of_part(mask: Tensor, tensor: Any) -> Tensor:
     if not is_dtensor(tensor):
         return mask
     sizes = enumerate(zip(mask.shape, tensor.shape, strict=False))
-    whole = {dim for dim, (size, full) in sizes if size == full}
-    mesh = tensor.device_mesh
-    for parts, own, placement in zip(
-        mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True
-    ):
-        if getattr(placement, "dim", None) in whole:
-            mask = placement._split_tensor(mask, parts, with_padding=False)[0][own]
-    return mask
+    return split_like(tensor, mask, {dim for dim, (size, full) in sizes if size == full})

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepwatch.compat.trees import local
 from stepwatch.metrics.accumulator import widen
 from stepwatch.metrics.pieces import as_real
 
@@ -33,7 +34,7 @@ def without_partials(tensors: Sequence[Any]) -> list[Any]:
                 "A row-wise sharded embedding's output can be reduced only once, and the model "
                 "needs that. Watch the module that receives it."
             )
-        parts = [tensors[index]._local_tensor.detach() for index in indices]
+        parts = [local(tensors[index]).detach() for index in indices]
         flat = DTensor.from_local(torch.cat([part.flatten() for part in parts]), mesh, pending)
         chunks = settled(flat.full_tensor()).split([part.numel() for part in parts])
         for index, part, chunk in zip(indices, parts, chunks, strict=True):

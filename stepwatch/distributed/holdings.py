@@ -1,7 +1,6 @@
 """What part of which logical tensor each of this rank's parameters is."""
 
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stepwatch.compat.distributed import (
+    fsdp1_handle,
+    fsdp1_parameters,
+    is_dtensor,
+    is_flat_parameter,
+    is_fsdp1,
+    is_fsdp2,
+)
+from stepwatch.compat.modules import own_parameters
+from stepwatch.compat.trees import local
 from stepwatch.distributed.declarations import declared
 from stepwatch.distributed.names import NamedModule, join, named_modules
 from stepwatch.metrics.layouts import FlatShard, Layout, Owned, Sharded, Tied
@@ -30,7 +39,7 @@ class Along(NamedTuple):
     ranks: tuple[int, ...] | None
 
 
-class Claim(NamedTuple):
+class Portion(NamedTuple):
     """What a rank tells the others. Equal name, owner and part mean a replica.
 
     Attributes:
@@ -55,15 +64,18 @@ class Claim(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """A claim, and where its values are: in `parameter`, or in the `window` of it, flattened."""
+    """A portion, and where its values are: in `parameter`, or in the `window` of it, flattened."""
 
-    claim: Claim
+    portion: Portion
     parameter: Tensor
     window: slice | None = None
 
+    @property
+    def claim(self) -> Portion:
+        return self.portion
 
-def is_dtensor(tensor: Any) -> bool:
-    return hasattr(tensor, "_local_tensor")
+
+Claim = Portion
 
 
 def splits_of(tensor: Any) -> Splits:
@@ -92,7 +104,7 @@ def find_holdings(
     taken = {id(holding.parameter) for holding in holdings}
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in _named_parameters(modules, optimizers):
-        if id(parameter) not in taken and not getattr(parameter, "_is_flat_param", False):
+        if id(parameter) not in taken and not is_flat_parameter(parameter):
             known = aliases.setdefault(parameter, [])
             if not (known and name.startswith("optimizer.")):
                 known.append(name)
@@ -102,20 +114,11 @@ def find_holdings(
     return holdings
 
 
-def is_fsdp2(module: nn.Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
-
-
-def is_fsdp1(module: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
-
-
 def _named_parameters(
     modules: Sequence[NamedModule], optimizers: Sequence[Optimizer]
 ) -> Iterator[tuple[str, Tensor]]:
     for entry in modules:
-        for name, parameter in entry.module._parameters.items():
+        for name, parameter in own_parameters(entry.module).items():
             if parameter is not None:
                 yield join(entry.name, name), parameter
     held = (p for each in optimizers for group in each.param_groups for p in group["params"])
@@ -131,7 +134,7 @@ def _holding(parameter: Any, names: list[str], layout: Layout | None, rank: int)
         _refuse_second_sharding(name, layout)
         sharers = parameter.device_mesh.mesh.flatten().tolist()
         splits = splits_of(parameter)
-        part, size = splits if any(splits) else None, parameter._local_tensor.numel()
+        part, size = splits if any(splits) else None, local(parameter).numel()
     elif isinstance(layout, FlatShard):
         shape, part = tuple(layout.shape), Flat(layout.start)
         size = max(0, min(size, math.prod(shape) - layout.start))
@@ -141,20 +144,20 @@ def _holding(parameter: Any, names: list[str], layout: Layout | None, rank: int)
             raise ValueError(f"layouts: {name} has shape {shape}, and no dim={layout.dim}.")
         ranks = None if layout.group is None else tuple(dist.get_process_group_ranks(layout.group))
         part = Along(layout.dim % len(shape), ranks)
-    claim = Claim(name, tuple(names), None, shape, part, size, name.startswith("optimizer."))
-    return Holding(_identified(claim, layout, sharers), parameter, window)
+    portion = Portion(name, tuple(names), None, shape, part, size, name.startswith("optimizer."))
+    return Holding(_identified(portion, layout, sharers), parameter, window)
 
 
-def _identified(claim: Claim, layout: Layout | None, sharers: Sequence[int]) -> Claim:
+def _identified(portion: Portion, layout: Layout | None, sharers: Sequence[int]) -> Portion:
     """Apply a declaration of which tensor this is. `sharers` hold it together with this rank."""
     if isinstance(layout, Tied):
-        aliases = (layout.to, *claim.aliases)
-        tied = claim.name != layout.to
-        return claim._replace(name=layout.to, aliases=aliases, across_stages=True, tied=tied)
+        aliases = (layout.to, *portion.aliases)
+        tied = portion.name != layout.to
+        return portion._replace(name=layout.to, aliases=aliases, across_stages=True, tied=tied)
     if isinstance(layout, Owned):
         twin = None if layout.copies is None else min(dist.get_process_group_ranks(layout.copies))
-        return claim._replace(owner=min(sharers), across_stages=True, twin=twin)
-    return claim
+        return portion._replace(owner=min(sharers), across_stages=True, twin=twin)
+    return portion
 
 
 def _refuse_second_sharding(name: str, layout: Layout | None) -> None:
@@ -168,31 +171,22 @@ def _refuse_second_sharding(name: str, layout: Layout | None) -> None:
 
 def _flattened_by_fsdp1(entry: NamedModule, layouts: Mapping[str, Layout]) -> Iterator[Holding]:
     for wrapper in filter(is_fsdp1, entry.wrappers):
-        handle: Any = wrapper._handle
-        if handle is None:
+        if (handle := fsdp1_handle(wrapper)) is None:
             continue
-        flat = handle.flat_param
         sharers = dist.get_process_group_ranks(handle.process_group)
         paths: dict[int, list[str]] = {}
         for inner in named_modules(entry.module, entry.name):
             paths.setdefault(id(inner.module), []).append(inner.name)
-        for index, (info, shard) in enumerate(
-            zip(flat._param_infos, flat._shard_param_infos, strict=True)
-        ):
-            uses = [info] + [
-                shared
-                for shared in flat._shared_param_infos
-                if shared.prim_module is info.module and shared.prim_param_name == info.param_name
-            ]
+        for uses, shape, shard, original in fsdp1_parameters(handle):
             names = tuple(
                 join(path, use.param_name) for use in uses for path in paths[id(use.module)]
             )
             size, offset = shard.numel_in_shard or 0, shard.offset_in_shard or 0
             part = Flat(shard.intra_param_start_idx or 0)
-            claim = Claim(names[0], names, None, tuple(flat._shapes[index]), part, size)
+            portion = Portion(names[0], names, None, shape, part, size)
             _refuse_second_sharding(names[0], layout := declared(layouts, *names))
-            claim = _identified(claim, layout, sharers)
-            if handle._use_orig_params:
-                yield Holding(claim, flat._params[index], slice(0, size))
+            portion = _identified(portion, layout, sharers)
+            if original is not None:
+                yield Holding(portion, original, slice(0, size))
             else:
-                yield Holding(claim, flat, slice(offset, offset + size))
+                yield Holding(portion, handle.flat_param, slice(offset, offset + size))

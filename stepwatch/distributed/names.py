@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from torch import nn
 
+from stepwatch.compat.modules import WRAPPED_NAMES, own_modules
+
 PARAMETER_SOURCES = ("param", "grad", "update")
 SOURCES = (*PARAMETER_SOURCES, "input", "output", "residual", "output_grad")
 
 _LONG_FORMS = {"parameter": "param", "gradient": "grad", "output_gradient": "output_grad"}
-_WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -23,7 +24,7 @@ class NamedModule(NamedTuple):
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
     if isinstance(module, _DATA_PARALLEL):
         return module.module
-    found = (module._modules.get(attribute) for attribute in _WRAPPED_ATTRIBUTES)
+    found = (own_modules(module).get(attribute) for attribute in WRAPPED_NAMES)
     return next((inner for inner in found if inner is not None), None)
 
 
@@ -34,7 +35,7 @@ def named_modules(module: nn.Module, name: str = "") -> Iterator[NamedModule]:
         wrappers.append(module)
         module = inner
     yield NamedModule(name, module, tuple(wrappers))
-    for child_name, child in module._modules.items():
+    for child_name, child in own_modules(module).items():
         if child is not None:
             yield from named_modules(child, join(name, child_name))
 

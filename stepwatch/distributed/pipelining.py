@@ -1,26 +1,13 @@
 """What `torch.distributed.pipelining` does behind the training loop's back."""
 
-import sys
 from collections.abc import Callable
 from functools import wraps
-from types import FrameType
 from typing import TYPE_CHECKING, Any
+
+from stepwatch.compat.distributed import stage_class
 
 if TYPE_CHECKING:
     from stepwatch.run.run import Run
-
-_STAGE_MODULE = "torch.distributed.pipelining.stage"
-_DRY_RUNS = ("_forward_metadata_inference", "_shape_inference")  # The name depends on the version.
-
-
-def in_dry_run() -> bool:
-    """Whether a stage is calling its module on made-up input, to learn the shapes."""
-    frame: FrameType | None = sys._getframe() if _STAGE_MODULE in sys.modules else None
-    while frame is not None:
-        if frame.f_code.co_name in _DRY_RUNS and frame.f_globals["__name__"] == _STAGE_MODULE:
-            return True
-        frame = frame.f_back
-    return False
 
 
 class Pipelining:
@@ -35,9 +22,9 @@ class Pipelining:
         self._run = run
         self.divisor = 1
         self.follows_backward = False
-        if run.ranks.size > 1 and (module := sys.modules.get(_STAGE_MODULE)):
-            self._listen(module._PipelineStageBase, "scale_grads", self._on_scale)
-            self._listen(module._PipelineStageBase, "backward_maybe_with_nosync", self._on_backward)
+        if run.ranks.size > 1 and (stage := stage_class()):
+            self._listen(stage, "scale_grads", self._on_scale)
+            self._listen(stage, "backward_maybe_with_nosync", self._on_backward)
 
     def _listen(self, kind: type, name: str, listener: Callable[..., None]) -> None:
         original = getattr(kind, name)

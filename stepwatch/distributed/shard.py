@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.compat.distributed import is_dtensor, split_like
 from stepwatch.compat.trees import local
-from stepwatch.distributed.holdings import Along, Claim, Flat, Holding, is_dtensor
+from stepwatch.distributed.holdings import Along, Flat, Holding, Portion
 from stepwatch.metrics.pieces import Piece, Place, as_real
 
 Indices = Callable[[], Sequence[Tensor]]
 
 
 class Shard:
-    """A holding, once the other ranks' claims have told the rest.
+    """A holding, once the other ranks' portions have told the rest.
 
     Attributes:
         copies: The ranks that hold this same part.
@@ -27,26 +28,26 @@ class Shard:
     """
 
     def __init__(
-        self, holding: Holding, claim: Claim, offset: int, copies: tuple[int, ...], rank: int
+        self, holding: Holding, portion: Portion, offset: int, copies: tuple[int, ...], rank: int
     ) -> None:
-        self.name, self.parameter = claim.name, holding.parameter
-        self.copies, self.counts = copies, rank == copies[0] and claim.size > 0
-        self.size, self._window = claim.size, holding.window
+        self.name, self.parameter = portion.name, holding.parameter
+        self.copies, self.counts = copies, rank == copies[0] and portion.size > 0
+        self.size, self._window = portion.size, holding.window
         self.simple = holding.window is None and not is_dtensor(holding.parameter)
-        identity = claim.name, claim.owner
-        salt = (zlib.crc32(claim.name.encode()) + (claim.owner or 0)) << 30
+        identity = portion.name, portion.owner
+        salt = (zlib.crc32(portion.name.encode()) + (portion.owner or 0)) << 30
         self._cuts: list[tuple[slice, int, Place]] = []
         self.place = Place(positions=_positions_in_whole, salt=salt)
-        if isinstance(claim.part, Flat):
-            self._cuts = list(_cut_flat(identity, claim, claim.part.start, salt))
-        elif isinstance(claim.part, Along):
-            dim, size = claim.part.dim, holding.parameter.shape[claim.part.dim]
-            parts = [(offset,) if each == dim else () for each in range(len(claim.shape))]
-            indices = partial(_indices_along, claim.shape, dim, offset, size)
-            self.place = _place_of_block(identity, claim.shape, parts, indices, salt)
-        elif claim.part is not None:
+        if isinstance(portion.part, Flat):
+            self._cuts = list(_cut_flat(identity, portion, portion.part.start, salt))
+        elif isinstance(portion.part, Along):
+            dim, size = portion.part.dim, holding.parameter.shape[portion.part.dim]
+            parts = [(offset,) if each == dim else () for each in range(len(portion.shape))]
+            indices = partial(_indices_along, portion.shape, dim, offset, size)
+            self.place = _place_of_block(identity, portion.shape, parts, indices, salt)
+        elif portion.part is not None:
             indices = partial(_indices_of_dtensor, holding.parameter)
-            self.place = _place_of_block(identity, claim.shape, claim.part, indices, salt)
+            self.place = _place_of_block(identity, portion.shape, portion.part, indices, salt)
 
     def own_part(self, tensor: Tensor) -> Tensor:
         """Return this shard's values in the parameter, or in a tensor that is laid out like it."""
@@ -97,25 +98,16 @@ def _indices_along(shape: tuple[int, ...], dim: int, offset: int, size: int) -> 
 
 def _indices_of_dtensor(tensor: Any) -> list[Tensor]:
     """Split index vectors exactly as the placements split the tensor."""
-    mesh = tensor.device_mesh
-    indices = []
-    for dim, size in enumerate(tensor.shape):
-        index = torch.arange(size, device="cpu").view([1] * dim + [size])
-        for parts, own, placement in zip(
-            mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True
-        ):
-            if getattr(placement, "dim", None) == dim:
-                index = placement._split_tensor(index, parts, with_padding=False)[0][own]
-        indices.append(index.flatten())
-    return indices
+    whole = [torch.arange(n, device="cpu").view([1] * d + [n]) for d, n in enumerate(tensor.shape)]
+    return [split_like(tensor, index, {dim}).flatten() for dim, index in enumerate(whole)]
 
 
 def _cut_flat(
-    identity: Hashable, claim: Claim, start: int, salt: int
+    identity: Hashable, portion: Portion, start: int, salt: int
 ) -> Iterator[tuple[slice, int, Place]]:
     """Cut a run of the flattened tensor into the end of a row, whole rows, and a row's start."""
-    width = claim.shape[-1] if claim.shape else 1
-    position, stop = start, start + claim.size
+    width = portion.shape[-1] if portion.shape else 1
+    position, stop = start, start + portion.size
     while position < stop:
         row, column = divmod(position, width)
         rows = (stop - position) // width if column == 0 else 0

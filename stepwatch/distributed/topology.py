@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import nn
 
-from stepwatch.distributed.holdings import Along, Claim, Holding, is_dtensor, is_fsdp1, is_fsdp2
+from stepwatch.compat.distributed import (
+    fsdp1_replica_group,
+    fsdp2_groups,
+    is_dtensor,
+    is_fsdp1,
+    is_fsdp2,
+)
+from stepwatch.distributed.holdings import Along, Holding, Portion
 from stepwatch.distributed.names import NamedModule
 
 
@@ -60,26 +67,26 @@ def _ranks_of(module: Any) -> list[DataRanks]:
         return [DataRanks(dist.get_process_group_ranks(module.process_group))]
     if is_fsdp1(module):
         shards = dist.get_process_group_ranks(module.process_group)
-        replica_group = getattr(module, "_inter_node_pg", None)
+        replica_group = fsdp1_replica_group(module)
         if replica_group is None:
             return [DataRanks(shards)]
         shifts = [rank - dist.get_rank() for rank in dist.get_process_group_ranks(replica_group)]
         return [DataRanks([rank + shift for rank in shards for shift in shifts])]
     if is_fsdp2(module):
-        state = module._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         return [
             DataRanks(group.mesh_info.mesh.mesh.flatten().tolist(), group.gradient_divide_factor)
-            for group in groups
-            if group is not None
+            for group in fsdp2_groups(module)
         ]
     return []
 
 
 def infer_topology(
-    rank: int, claims: Sequence[list[Claim]], holdings: Sequence[Holding], data: DataRanks | None
+    rank: int,
+    portions: Sequence[list[Portion]],
+    holdings: Sequence[Holding],
+    data: DataRanks | None,
 ) -> Topology:
-    stage = _stage_of(rank, claims)
+    stage = _stage_of(rank, portions)
     if data is not None:
         stage |= set(data.ranks)
         # The data-parallel groups of a mesh are shifts of one another.
@@ -91,12 +98,12 @@ def infer_topology(
     return Topology(len(stage), size, (data and data.divisor) or size, rank == leader, leader)
 
 
-def _stage_of(rank: int, claims: Sequence[list[Claim]]) -> set[int]:
+def _stage_of(rank: int, portions: Sequence[list[Portion]]) -> set[int]:
     """Return the ranks that share a parameter with this one."""
-    bridges = {claim.name for theirs in claims for claim in theirs if claim.across_stages}
-    names = [{claim.name for claim in theirs} - bridges for theirs in claims]
-    if not any(claims):
-        return set(range(len(claims)))
+    bridges = {portion.name for theirs in portions for portion in theirs if portion.across_stages}
+    names = [{portion.name for portion in theirs} - bridges for theirs in portions]
+    if not any(portions):
+        return set(range(len(portions)))
     return {rank} | {other for other, theirs in enumerate(names) if theirs & names[rank]}
 
 
@@ -112,6 +119,6 @@ def _model_parallel_peers(rank: int, holdings: Sequence[Holding], stage: set[int
         )
         candidates.append(set(mesh.mesh[index].flatten().tolist()))
     for holding in holdings:
-        if isinstance(part := holding.claim.part, Along):
+        if isinstance(part := holding.portion.part, Along):
             candidates.append(set(part.ranks or stage))
     return max(candidates, key=len)

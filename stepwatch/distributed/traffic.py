@@ -1,21 +1,10 @@
 """How many collectives this rank has begun, which shows who waits for whom."""
 
-import contextlib
 from collections.abc import Mapping
 
-import torch.distributed as dist
+from stepwatch.compat.distributed import collectives_begun as collectives_begun
 
 Counts = dict[str, int]
-
-
-def collectives_begun() -> Counts:
-    """Return the count of each process group, by name. It exchanges nothing, and never waits."""
-    counts: Counts = {}
-    if dist.is_available() and dist.is_initialized():
-        for group, name in list(dist.distributed_c10d._world.pg_names.items()):
-            with contextlib.suppress(RuntimeError):  # Not every backend counts.
-                counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return counts
 
 
 def behind_and_ahead(counts: Mapping[int, Counts]) -> tuple[set[int], set[int]]:

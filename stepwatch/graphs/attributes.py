@@ -6,7 +6,7 @@ import itertools
 import numbers
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -16,16 +16,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from stepwatch.compat.modules import METRIC_CACHES
+from stepwatch.core.callback import Callback
 from stepwatch.graphs.hazards import Line
 
-# The run keeps these of torchmetrics right itself, and the last is the run.
-_NOT_STATE = {"_update_count", "_computed", "_state_is_copy", "_run"}
-_ROOMS = ("core", "distributed", "graphs", "loss", "run", "taps")
-_MACHINERY = ("logging", *(f"stepwatch.{room}." for room in _ROOMS))
+_NOT_STATE = {*METRIC_CACHES, "_run"}  # The run keeps those right itself, and the last is the run.
 _DEPTH = 6
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "stepwatch", "torch", "torchmetrics"}
 _SCALAR = numbers.Number | str | bytes | np.generic | itertools.count
+_KEY = int | str | _SCALAR  # The first two spare most keys the slow check for a Number.
 _CONTAINER = list | tuple | deque | set
 
 
@@ -42,6 +42,19 @@ class Entry(NamedTuple):
 
 
 Snapshot = dict[str, Entry]
+
+
+def contents(path: str, container: Any) -> Iterator[tuple[str, Any, Any]]:
+    """List the path, the key and the value of each item."""
+    pairs: Iterable[tuple[Any, Any]]
+    if isinstance(container, dict):
+        pairs = dict.items(container)  # A subclass's own items() may load or make things.
+    else:
+        pairs = container.items() if isinstance(container, Mapping) else enumerate(container)
+    for index, (key, item) in enumerate(pairs):
+        # A parameter's repr would read its values, which change.
+        label = repr(key) if isinstance(key, _KEY) else f"<key {index}>"
+        yield f"{path}[{label}]", key, item
 
 
 def snapshot(
@@ -68,14 +81,10 @@ def snapshot(
     def descend(path: str, value: Any, holders: tuple[tuple[object, str], ...]) -> None:
         if isinstance(value, _CONTAINER):
             found[path] = Entry(len(value), holders)
-            for index, item in enumerate(value):
-                visit(f"{path}[{index}]", item, holders)
-        elif isinstance(value, Mapping):
-            for index, (key, item) in enumerate(value.items()):
+        if isinstance(value, _CONTAINER | Mapping):
+            for inner, key, item in contents(path, value):
                 if not isinstance(key, str) or wanted(value, key):
-                    # A parameter's repr would read its values, which change.
-                    label = repr(key) if isinstance(key, _SCALAR) else f"<key {index}>"
-                    visit(f"{path}[{label}]", item, holders)
+                    visit(inner, item, holders)
         elif value is owner or not _is_opaque(value):
             for name, item in (_class_data(type(value)) | fields_of(value)).items():
                 if name not in _NOT_STATE and wanted(value, name):
@@ -87,10 +96,12 @@ def snapshot(
 
 def model_snapshot(model: nn.Module) -> Snapshot:
     """List what the model's own code keeps on its modules."""
-    found: Snapshot = {}
-    for path, module in modules_by_path(model).items():
-        found |= snapshot(module, lambda holder, name: not is_torchs(holder, name), path)
-    return found
+    return snapshots(modules_by_path(model), lambda holder, name: not is_torchs(holder, name))
+
+
+def snapshots(roots: Mapping[str, object], wanted: Callable[[object, str], bool]) -> Snapshot:
+    each = (snapshot(root, wanted, path) for path, root in roots.items())
+    return {path: entry for found in each for path, entry in found.items()}
 
 
 def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
@@ -158,7 +169,12 @@ def lines_touching(entry: Entry, callback: object, hook: str) -> list[Line]:
 
 def _is_opaque(value: Any) -> bool:
     is_code = isinstance(value, type | ModuleType) or inspect.isroutine(value)
-    is_machinery = type(value).__module__.startswith(_MACHINERY)
+    module = type(value).__module__
+    # Of our own objects, only metrics, callbacks and sinks can hold what a user's hook changes.
+    is_users = isinstance(value, nn.Module | Callback) or hasattr(type(value), "write")
+    is_machinery = module.startswith("logging") or (
+        module.startswith("stepwatch.") and not is_users
+    )
     return is_code or is_machinery or isinstance(value, Optimizer)
 
 

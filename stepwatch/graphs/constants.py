@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from stepwatch.compat.modules import own_buffers, own_modules, own_parameters
 from stepwatch.graphs.attributes import class_members, is_library
 from stepwatch.graphs.inputs import Inputs
 from stepwatch.graphs.memory import Memory, entries
@@ -99,7 +100,7 @@ class Constants:
                 self._enter(type(each).__name__, each)
         for path, holder in list(self._passed.values()):
             fields = {*getattr(holder, "__dict__", ())}
-            fields.update(holder._buffers.keys() if isinstance(holder, nn.Module) else ())
+            fields.update(own_buffers(holder) if isinstance(holder, nn.Module) else ())
             fields.update(name for name, _ in class_members(type(holder)))  # Defaults and slots.
             for name in sorted(fields & self._names):
                 self._follow(path, holder, (path, name), ())
@@ -274,7 +275,8 @@ def _is_open(value: Any) -> bool:
 
 
 def _is_registered(holder: Any, name: str) -> bool:
-    return isinstance(holder, nn.Module) and (name in holder._modules or name in holder._parameters)
+    is_module = isinstance(holder, nn.Module)
+    return is_module and (name in own_modules(holder) or name in own_parameters(holder))
 
 
 def _defaults(function: Any) -> dict[str, Any]:

@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from stepwatch.compat.trees import tensors_in
-from stepwatch.graphs.hazards import Line, calling_lines, storage_id
+from stepwatch.compat.tensors import (
+    TorchDispatchMode,
+    declared_arguments,
+    no_torch_function,
+    storage_id,
+)
+from stepwatch.compat.trees import local, tensors_in, tree_leaves
+from stepwatch.graphs.hazards import Line, calling_lines
 
 
 class Traced(NamedTuple):
@@ -39,7 +43,7 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         numbers = [a for a in tree_leaves((args, kwargs)) if isinstance(a, int | float | complex)]
         if func is torch.ops.aten.lift_fresh.default and args[0].is_cpu:
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 numbers = args[0].flatten().tolist()
         self.trace.append(Traced(f"{func}{numbers or ''}", calling_lines()))
         if _draws(func, args, kwargs):
@@ -85,7 +89,7 @@ class Assignments(TorchFunctionMode):
 
 
 def _memory(tensor: Tensor | None) -> int | None:
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = None if tensor is None else local(tensor)
     return tensor.data_ptr() if tensor is not None and _is_plain(tensor) else id(tensor)
 
 
@@ -94,7 +98,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    declared = operator._schema.arguments
+    declared = declared_arguments(operator)
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     return {argument.name: argument.default_value for argument in declared} | given
 
@@ -110,6 +114,6 @@ def _draws(operator: Any, args: Any, kwargs: Any) -> bool:
 def _written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     if torch.Tag.inplace_view in operator.tags:
         return []
-    declared, given = operator._schema.arguments, _by_name(operator, args, kwargs)
+    declared, given = declared_arguments(operator), _by_name(operator, args, kwargs)
     written = [given[a.name] for a in declared if a.alias_info and a.alias_info.is_write]
     return list(tensors_in(written))

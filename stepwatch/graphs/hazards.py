@@ -6,20 +6,19 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from stepwatch.compat import tensors
+from stepwatch.compat.tensors import TorchDispatchMode, has_storage, storage_id
 from stepwatch.compat.trees import tensors_in
 
-aten = torch.ops.aten
-
-_MACHINERY = tuple(f"{f}/" for f in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_MACHINERY = tuple(f"{sys.modules[name].__path__[0]}/" for name in ("torch", "stepwatch"))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 _HOST_READ = "reads a tensor's value on the host ({}). Keep it a tensor, and branch by torch.where"
@@ -64,10 +63,6 @@ def refusal(who: str, cause: str, lines: list[Line]) -> CaptureError:
     return CaptureError(f"{who} cannot be captured: it {cause}.{''.join(map(str, lines))}")
 
 
-def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 @contextmanager
 def watching_for_hazards(device: torch.device, report: Callable[[str], None]) -> Iterator[None]:
     """Call `report` with the cause, ahead of each operation that a graph on `device` cannot hold.
@@ -93,11 +88,11 @@ class _Calls(TorchFunctionMode):
 
     def note_host_made(self, results: Any) -> None:
         for tensor in tensors_in(results):
-            if tensor.is_cpu and torch._C._has_storage(tensor):
+            if tensor.is_cpu and has_storage(tensor):
                 self._host_made[storage_id(tensor)] = tensor
 
     def _is_host_made(self, tensor: Tensor) -> bool:
-        return torch._C._has_storage(tensor) and storage_id(tensor) in self._host_made
+        return has_storage(tensor) and storage_id(tensor) in self._host_made
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -124,7 +119,8 @@ class _Calls(TorchFunctionMode):
         to_cpu = name == "to" and any(isinstance(t, str) and t == "cpu" for t in targets)
         if (name in _READS or to_cpu) and self.on_device(own):
             return _HOST_READ.format(name.strip("_"))
-        if name == "untyped_storage" and self.on_device(own) and _is_saving():
+        is_storage = name == "untyped_storage" and self.on_device(own)
+        if is_storage and torch.save.__code__ in _running_code():
             return _HOST_READ.format("torch.save")
         if _from_host_data(name, args):
             target = kwargs.get("device", own.device if name == "new_tensor" else None)  # type: ignore[union-attr]
@@ -151,15 +147,12 @@ class _Calls(TorchFunctionMode):
         return named and torch.device(target).type == self._device.type
 
 
+def _running_code() -> Iterator[CodeType]:
+    return (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
 def _is_inside(function: str) -> bool:
-    return any(
-        frame.f_code.co_name == function for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-
-
-def _is_saving() -> bool:
-    stack = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code is torch.save.__code__ for frame, _ in stack)
+    return any(code.co_name == function for code in _running_code())
 
 
 def _from_host_data(name: str, args: Any) -> bool:
@@ -173,8 +166,8 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
-            if func is aten.lift_fresh.default:  # Every way from Python or numpy data ends here.
+        with tensors.no_torch_function():
+            if func is torch.ops.aten.lift_fresh.default:  # All Python or numpy data ends up here.
                 self._calls.note_host_made(args)
             cause = self._cause(func, args, kwargs)
         if cause:
@@ -182,7 +175,7 @@ class _Operators(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _cause(self, op: Any, args: Any, kwargs: Any) -> str | None:
-        if op is aten._to_copy.default:
+        if op is tensors.TO_COPY:
             source, target = args[0].device.type, (kwargs.get("device") or args[0].device).type
             if source != target and self._device.type in (source, target):
                 return (_HOST_DATA if target == self._device.type else _HOST_READ).format("to")
@@ -190,9 +183,9 @@ class _Operators(TorchDispatchMode):
             return None
         name = op.overloadpacket.__name__
         if torch.Tag.data_dependent_output in op.tags and not self._calls.checks_on_cpu_only:
-            plain_read = op is aten._local_scalar_dense.default
+            plain_read = op is tensors.READ_SCALAR
             return _HOST_READ.format("item, float or if" if plain_read else name)
-        if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+        if name in tensors.INDEXING:
             masked = any(i.dtype in (torch.bool, torch.uint8) for i in tensors_in(args[1]))
             assigns_one = name != "index" and args[2].numel() == 1 and not any(args[3:4])
             is_masked_fill = assigns_one and not self._calls.on_device(args[2])

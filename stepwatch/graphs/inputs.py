@@ -1,13 +1,11 @@
 """A step's arguments, taken apart into the tensors that a graph copies and the rest."""
 
-import copy
-import dataclasses
 import numbers
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from stepwatch.compat.trees import TreeSpec, map_tensors
 
 
 class _Opaque(NamedTuple):
@@ -15,33 +13,6 @@ class _Opaque(NamedTuple):
 
     address: int
     value: Any
-
-
-def map_tensors(
-    function: Callable[[Tensor], Any], tree: Any, note: Callable[[Any], None] = lambda _: None
-) -> Any:
-    """Replace each tensor in containers and dataclasses, and `note` all else that is in there."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return function(leaf)
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
-        elif isinstance(leaf, Mapping) and isinstance(getattr(leaf, "data", None), dict):
-            fields = {"data": vars(leaf)["data"]}  # A UserDict, as from a tokenizer.
-        else:
-            note(
-                leaf if isinstance(leaf, numbers.Number | str | bytes) else _Opaque(id(leaf), leaf)
-            )
-            return leaf
-        leaf = copy.copy(leaf)
-        for name, value in map_tensors(function, fields, note).items():
-            object.__setattr__(leaf, name, value)
-        return leaf
-
-    leaves, structure = tree_flatten(tree)
-    note(structure)
-    return tree_unflatten(list(map(visit, leaves)), structure)
 
 
 def cloned(tree: Any) -> Any:
@@ -61,7 +32,7 @@ class Inputs:
         self._positions: dict[int, int] = {}
         self.tensors: list[Tensor] = []
         self.signature: list[Any] = []
-        map_tensors(self._add, tree, self.signature.append)
+        map_tensors(self._add, tree, self._note)
 
     def opaque_objects(self) -> list[Any]:
         """Return those that the signature knows by their identity alone."""
@@ -69,6 +40,10 @@ class Inputs:
 
     def with_tensors(self, tensors: list[Tensor]) -> Any:
         return map_tensors(lambda tensor: tensors[self._positions[id(tensor)]], self._tree)
+
+    def _note(self, value: Any) -> None:
+        comparable = isinstance(value, numbers.Number | str | bytes | TreeSpec)
+        self.signature.append(value if comparable else _Opaque(id(value), value))
 
     def _add(self, tensor: Tensor) -> Tensor:
         position = self._positions.setdefault(id(tensor), len(self.tensors))

@@ -5,16 +5,17 @@ or extensions, and it changes which kernels get captured.
 """
 
 from collections import UserDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import compress
 from operator import attrgetter, getitem, is_not, ne
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from stepwatch.compat.modules import own_buffers, own_modules, own_parameters
+from stepwatch.compat.tensors import is_wrapper_subclass, no_torch_function
+from stepwatch.graphs.attributes import contents
 from stepwatch.graphs.hazards import CaptureError
 
 _MOST_ITEMS = 10_000  # More than these are data, and would slow every replay.
@@ -148,14 +149,14 @@ class Memory:
         return next(slot.path for slot in self._slots if slot.has_changed())
 
     def _moved(self) -> str | None:
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             for read, paths, tensors, values in self._aspects:
                 for path in compress(paths, map(ne, map(read, tensors), values)):
                     return path
         return next((path for path, each, place in self._wrappers if _place(each) != place), None)
 
     def _hold_tensor(self, path: str, tensor: Tensor, *, address_only: bool) -> None:
-        if is_traceable_wrapper_subclass(tensor):
+        if is_wrapper_subclass(tensor):
             self._wrappers.append((path, tensor, _place(tensor)))
         elif place := _place(tensor):
             for aspect, value in zip(
@@ -166,8 +167,7 @@ class Memory:
                 aspect.values.append(value)
 
     def _hold_module(self, path: str, module: nn.Module) -> None:
-        registries: list[Any] = [module._modules, module._parameters, module._buffers]
-        for registry in registries:
+        for registry in (own_modules(module), own_parameters(module), own_buffers(module)):
             self._seen[id(registry)] = registry
             if isinstance(module, _ITERATED):
                 self._sizes.append(_Size(path, registry, len(registry)))
@@ -176,16 +176,11 @@ class Memory:
                 self.hold(f"{path}.{name}", item)
 
 
-def entries(path: str, value: Any) -> Iterator[tuple[str, Any, Any]]:
+def entries(path: str, value: Any) -> Iterable[tuple[str, Any, Any]]:
     """List the path, the key and the value of each item, if this is a container."""
     value = value.data if isinstance(value, UserDict) else value
-    if isinstance(value, dict | list | tuple | deque) and len(value) <= _MOST_ITEMS:
-        # A subclass's own items() may load or make things.
-        pairs = dict.items(value) if isinstance(value, dict) else enumerate(value)
-        for index, (key, item) in enumerate(pairs):
-            # A parameter's repr would read its values.
-            label = repr(key) if isinstance(key, str | int) else f"<key {index}>"
-            yield f"{path}[{label}]", key, item
+    is_held = isinstance(value, dict | list | tuple | deque) and len(value) <= _MOST_ITEMS
+    return contents(path, value) if is_held else ()
 
 
 def _holds_tensors(value: Any, depth: int = 3) -> bool:
@@ -196,12 +191,12 @@ def _holds_tensors(value: Any, depth: int = 3) -> bool:
 
 def _place(tensor: Any) -> tuple[Any, ...]:
     """Return nothing for one with no single block of memory, such as a sparse or lazy tensor."""
-    if is_traceable_wrapper_subclass(tensor):
+    if is_wrapper_subclass(tensor):
         return tuple(_place(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor):
         return ()
     try:
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             return tuple(read(tensor) for read in _READS)
     except RuntimeError:
         return ()

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from stepwatch.compat.modules import skips_overflow_on_device
+from stepwatch.compat.tensors import foreach_zero_
 from stepwatch.graphs.hazards import CaptureError
 
 
@@ -24,7 +26,7 @@ def refuse_uncapturable(optimizer: Optimizer, *, scaled: bool) -> None:
                 f"{name} counts its steps on the host, so a graph cannot hold it. Make it with "
                 "capturable=True, or step it outside the graph."
             )
-    if scaled and not getattr(optimizer, "_step_supports_amp_scaling", False):
+    if scaled and not skips_overflow_on_device(optimizer):
         raise CaptureError(
             f"GradScaler.step() asks the host whether to skip {name}, so a graph cannot hold it. "
             "Make the optimizer with fused=True, or step it outside the graph."
@@ -158,7 +160,7 @@ class StaticGradients:
                     "capture, and no zero_grad() before the backward pass inside it."
                 )
         if missing:
-            torch._foreach_zero_(missing)
+            foreach_zero_(missing)
 
     def after_replay(self) -> None:
         for parameter, gradient in self._after.items():

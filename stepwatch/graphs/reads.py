@@ -1,8 +1,9 @@
 """The Python values that a hook read in the capture, which the graph holds as constants."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -49,7 +50,7 @@ class Reads:
             for path, root in self._roots.items()
             if root is self._callback or attributes.snapshot(root, self._was_read, path)
         }
-        self._captured = self._values()
+        self._captured = attributes.snapshots(self._roots, self._was_read)
         self._made_by_the_step = {
             path
             for path, entry in self._captured.items()
@@ -57,7 +58,8 @@ class Reads:
         }
 
     def check(self) -> None:
-        for path, entry in attributes.changes(self._captured, self._values()):
+        now = attributes.snapshots(self._roots, self._was_read)
+        for path, entry in attributes.changes(self._captured, now):
             if path not in self._made_by_the_step:
                 lines = attributes.lines_touching(entry, self._callback, self._hook)
                 raise CaptureError(
@@ -72,12 +74,6 @@ class Reads:
         name = type(self._callback).__name__
         return {f"{name}'s {path}": entry.value for path, entry in self._captured.items()}
 
-    def _values(self) -> attributes.Snapshot:
-        found: attributes.Snapshot = {}
-        for path, root in self._roots.items():
-            found |= attributes.snapshot(root, self._was_read, path)
-        return found
-
     def _was_read(self, holder: object, name: str) -> bool:
         # The run puts a metric's captured states back itself.
         if isinstance(holder, Metric | MetricCollection) or attributes.is_torchs(holder, name):
@@ -88,19 +84,11 @@ class Reads:
             return (id(holder), name) in self._read
         return name in self._mentioned  # A dict does not tell which keys are looked up.
 
-    @contextmanager
-    def _spying_on(self, kind: Any) -> Iterator[None]:
-        own, look_up = vars(kind).get("__getattribute__"), kind.__getattribute__
+    def _spying_on(self, kind: Any) -> AbstractContextManager[Any]:
+        look_up = kind.__getattribute__
 
         def spy(holder: object, name: str) -> Any:
             self._read.add((id(holder), name))
             return look_up(holder, name)
 
-        kind.__getattribute__ = spy
-        try:
-            yield
-        finally:
-            if own is None:
-                del kind.__getattribute__
-            else:
-                kind.__getattribute__ = own
+        return patch.object(kind, "__getattribute__", spy)

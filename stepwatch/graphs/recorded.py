@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stepwatch.compat.trees import tensors_in
-from stepwatch.graphs.hazards import calling_lines, refusal, storage_id, watching_for_hazards
+from stepwatch.compat.tensors import TorchDispatchMode, storage_id
+from stepwatch.compat.trees import map_tensors, tensors_in, tree_leaves
+from stepwatch.graphs.hazards import calling_lines, refusal, watching_for_hazards
 
 
 class _Operation(NamedTuple):
@@ -90,7 +89,7 @@ class _Recorder(TorchDispatchMode):
         for place in places:
             if place is not None:
                 self._storages[storage_id(place)] = place.untyped_storage(), None
-        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.data, (args, kwargs))
+        args, kwargs = map_tensors(lambda tensor: tensor.data, (args, kwargs))
         self.operations.append(_Operation(func, args, kwargs, places))
         return results
 

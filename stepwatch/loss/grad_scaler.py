@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
+from stepwatch.compat.modules import scale_of, states_by_optimizer, unwrap_optimizer
 from stepwatch.compat.patches import wrap_method
 
 Progress = tuple[dict[int, dict[str, Any]], list[Optimizer]]
@@ -27,7 +28,11 @@ class Scaler:
 
     @property
     def scale(self) -> Tensor | None:
-        return None if self._scaler is None else self._scaler._get_scale_async()
+        return None if self._scaler is None else scale_of(self._scaler)
+
+    @property
+    def _states(self) -> dict[int, Any]:
+        return {} if self._scaler is None else states_by_optimizer(self._scaler)
 
     def attach(
         self,
@@ -61,41 +66,28 @@ class Scaler:
         if self._scaler is None or self.scale is None:
             return
         for optimizer in self._optimizers:
-            if self._scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
+            if self._states[id(optimizer)]["stage"] is OptState.READY:
                 self._scaler.unscale_(optimizer)
                 self._unscaled_by_us.append(optimizer)
 
     def end_step(self) -> None:
         """Forget our `unscale_` if the training dropped the step without telling the scaler."""
         for optimizer in self._unscaled_by_us:
-            assert self._scaler is not None
-            states = self._scaler._per_optimizer_states
-            if states[id(optimizer)]["stage"] is OptState.UNSCALED:
-                del states[id(optimizer)]
+            if self._states[id(optimizer)]["stage"] is OptState.UNSCALED:
+                del self._states[id(optimizer)]
         self._unscaled_by_us = []
 
     def progress(self) -> Progress:
         """Return how far the scaler is with each optimizer, which a replay would not tell it."""
-        states = {} if self._scaler is None else self._scaler._per_optimizer_states
-        return {key: dict(state) for key, state in states.items()}, list(self._unscaled_by_us)
+        return {key: dict(state) for key, state in self._states.items()}, list(self._unscaled_by_us)
 
     def restore(self, progress: Progress) -> None:
         if self._scaler is not None:
             states, unscaled_by_us = progress
-            self._scaler._per_optimizer_states.clear()
-            self._scaler._per_optimizer_states.update({k: dict(s) for k, s in states.items()})
+            self._states.clear()
+            self._states.update({k: dict(s) for k, s in states.items()})
             self._unscaled_by_us = list(unscaled_by_us)
 
     def _share_state(self, optimizer: Optimizer) -> None:
         """A scaler knows optimizers by id, and must not take a host's proxy for another one."""
-        assert self._scaler is not None
-        states = self._scaler._per_optimizer_states
-        states[id(optimizer)] = states[id(unwrap_optimizer(optimizer))]
-
-
-def unwrap_optimizer(optimizer: Any) -> Optimizer:
-    """Return the real optimizer behind Lightning's or accelerate's proxy."""
-    for attribute in ("_optimizer", "optimizer"):
-        if isinstance(inner := getattr(optimizer, "__dict__", {}).get(attribute), Optimizer):
-            return unwrap_optimizer(inner)
-    return optimizer
+        self._states[id(optimizer)] = self._states[id(unwrap_optimizer(optimizer))]

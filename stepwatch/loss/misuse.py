@@ -118,17 +118,17 @@ def _kinds(weighted: bool, plain: bool) -> Cell:
 
 
 def raise_findings(
-    cells: Mapping[Hashable, Cell], step: int, *, warn: Callable[[str], None]
+    states: Mapping[Hashable, Cell], step: int, *, warn: Callable[[str], None]
 ) -> dict[str, float]:
-    if "kinds" in cells and all(cells["kinds"].values.tolist()):
+    if "kinds" in states and all(states["kinds"].values.tolist()):
         raise RuntimeError(
             f"Step {step} mixes results of weighted_loss with plain mean losses, so its gradient "
             "has no one scale. Use weighted_loss for every microbatch, with a weight of 0 for one "
             "that is all masked."
         )
-    if "values" not in cells:
+    if "values" not in states:
         return {}
-    *extremes, carried, outside, other_value = cells["values"].values.tolist()
+    *extremes, carried, outside, other_value = states["values"].values.tolist()
     lows, highs = [-low for low in extremes[:FIELDS]], extremes[FIELDS:]
     if not (lows[WEIGHT] >= 0 and highs[WEIGHT] < math.inf):
         weight = highs[WEIGHT] if lows[WEIGHT] >= 0 else lows[WEIGHT]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from stepwatch.compat.autograd import BACKWARD_ENTRY
 from stepwatch.compat.ops import compiled_only_inline, never_a_frame
 from stepwatch.compat.patches import wrap_method
 from stepwatch.loss.call import quotient
@@ -33,7 +34,7 @@ class OutsideTerms:
 
     def watch(self) -> None:
         """Look at every backward pass until the run ends."""
-        wrap_method(self._run.cleanup, torch.autograd, "_engine_run_backward", self._run_backward)
+        wrap_method(self._run.cleanup, torch.autograd, BACKWARD_ENTRY, self._run_backward)
 
     def see_compiled_call(self, total: Tensor, weight: Tensor, gradient: Tensor) -> None:
         """Compiled code is one node, so only the value shows what else went into the loss."""

@@ -1,11 +1,12 @@
 """Multiplying all gradients by one factor, in place."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from stepwatch.compat.tensors import foreach_mul_, group_by_device_and_dtype, uncoalesced_values
 from stepwatch.compat.trees import local
 
 
@@ -13,7 +14,7 @@ def stored_values(gradient: Tensor) -> Tensor:
     """Return the dense, local tensor in which a gradient's values are stored."""
     gradient = local(gradient)
     if gradient.layout is not torch.strided:
-        return gradient._values() if gradient.is_sparse else gradient.values()
+        return uncoalesced_values(gradient) if gradient.is_sparse else gradient.values()
     return gradient.detach() if gradient.requires_grad else gradient
 
 
@@ -28,11 +29,11 @@ def multiply_gradients(parameters: Sequence[Tensor], factor: Tensor) -> bool:
         for position in shared:
             owners[position].grad = copy = cast(Tensor, owners[position].grad).clone()
             stored[position] = stored_values(copy)
-    alike: Any = torch._C._group_tensors_by_device_and_dtype([[*stored]], False)
+    alike = group_by_device_and_dtype([[*stored]], False)
     for (device, dtype), ((gradients,), _) in alike.items():
         wide = factor.to(device, torch.promote_types(dtype.to_real(), torch.float32))
         if dtype.itemsize >= 4 or device.type == "cpu":
-            torch._foreach_mul_(gradients, wide)
+            foreach_mul_(gradients, wide)
         else:  # On an accelerator a 0-dim factor would first be rounded to half precision.
             for gradient in gradients:
                 torch.atleast_1d(gradient).mul_(wide.view(1))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepwatch.compat.tensors import assert_async
+
 _CPU_BLOCK = 2**17  # Float64 temporaries of this size stay in the cache.
 _ACCELERATOR_BLOCK = 2**23
 
@@ -66,7 +68,7 @@ def fit_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
         )
     if mask.is_floating_point():
         message = "mask has negative values. For an additive attention mask, pass mask == 0."
-        torch._assert_async((mask >= 0).all(), message)  # Reads nothing back from a device.
+        assert_async((mask >= 0).all(), message)  # Reads nothing back from a device.
     return mask.bool().reshape(*mask.shape, *[1] * (len(shape) - mask.ndim)).expand(shape)
 
 

@@ -4,25 +4,24 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
-from torch.utils.checkpoint import _CachingTorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
+from stepwatch.compat.autograd import base_of, version_of
 from stepwatch.compat.ops import compiled_only_inline
+from stepwatch.compat.tensors import outside_selective_checkpoint
 from stepwatch.compat.trees import local, tensors_in
 
 
 @contextmanager
 def unseen_by_training() -> Iterator[None]:
     """Keep our operations out of autograd, and out of what selective checkpointing replays."""
-    caching = isinstance(_get_current_dispatch_mode(), _CachingTorchDispatchMode)
-    with torch.no_grad(), _pop_mode_temporarily() if caching else nullcontext():
+    with torch.no_grad(), outside_selective_checkpoint():
         yield
 
 
@@ -30,12 +29,12 @@ def hook_gradient(
     tensor: Tensor, receive: Callable[[Tensor], None], *, traced: bool = False
 ) -> RemovableHandle:
     """Hand `receive` the gradient of the value that `tensor` has now."""
-    base, version = tensor._base, tensor._version
+    base, version = base_of(tensor), version_of(tensor)
     counter: Tensor | None = None
 
     @compiled_only_inline
     def changed() -> bool:
-        return counter is not None and counter._version != version
+        return counter is not None and version_of(counter) != version
 
     @compiled_only_inline
     def directly(gradient: Tensor | None) -> None:
@@ -96,10 +95,10 @@ def hook_bypass(view: Tensor, bypassed: Callable[[], None]) -> None:
 
     The compiler then makes returned views again outside the graph, where our hook is not.
     """
-    version = view._version
+    version = version_of(view)
 
     def check(gradient: Tensor | None) -> None:
-        if gradient is None or view._version != version or get_proxy_mode() is None:
+        if gradient is None or version_of(view) != version or get_proxy_mode() is None:
             return
         gradient.any()  # Only to find the gradient's node.
         terms = _last_node().all_input_nodes
@@ -109,10 +108,10 @@ def hook_bypass(view: Tensor, bypassed: Callable[[], None]) -> None:
         if any(map(_is_tangent, terms)):
             bypassed()
 
-    if view._base is None or hasattr(view, "placements"):
+    if (base := base_of(view)) is None or hasattr(view, "placements"):
         return
-    if not is_graph_input(view._base):
-        view._base.register_hook(check)
+    if not is_graph_input(base):
+        base.register_hook(check)
     elif _argument_is_returned():
         bypassed()
 
@@ -122,16 +121,16 @@ def _argument_is_returned() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     caller = next((f for f in frames if f.f_code is Interpreter.run_node.__code__), None)
     views = [] if caller is None else caller.f_locals["n"].all_input_nodes[:1]
-    bases = {id(tensor._base) for view in views for tensor in _examples(view)}
+    bases = {base for view in views for base in _bases(view)}
     for view in views:
         if any(user.op == "output" for user in view.users):
             return True
-        views += [user for user in view.users if any(id(t._base) in bases for t in _examples(user))]
+        views += [user for user in view.users if bases & _bases(user)]
     return False
 
 
-def _examples(node: Node) -> Iterator[Tensor]:
-    return tensors_in(node.meta.get("example_value"))
+def _bases(node: Node) -> set[int]:
+    return {id(base_of(tensor)) for tensor in tensors_in(node.meta.get("example_value"))}
 
 
 def _last_node() -> Node:

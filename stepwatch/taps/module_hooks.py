@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
+from stepwatch.compat.autograd import in_func_transform, running_node
 from stepwatch.compat.ops import compiled_only_inline, ordered_op, rebuilt
+from stepwatch.compat.tensors import is_fake
 from stepwatch.compat.trees import tensors_in
 from stepwatch.run import active
 from stepwatch.taps.gradient_hooks import (
@@ -27,7 +28,7 @@ def prepare_compiler() -> None:
 
 def inside_transform() -> bool:
     """Whether this is inside `vmap` or its kin, whose tensors must not get out."""
-    inside = torch._C._are_functorch_transforms_active()
+    inside = in_func_transform()
     if inside and (run := active.current()) and run.taps.measuring:
         run.warn_once(
             "Module calls and sw.observe() inside a torch.func transform, such as vmap or jacrev, "
@@ -132,7 +133,7 @@ def _tap_op(
         tensor = rebuilt(tensor.detach(), layout, shape)
     if event == "gradient" and tensor is not None:
         # One node stands for one call of the compiled code.
-        notes: Any = torch._C._current_autograd_node().metadata
+        notes = running_node().metadata
         site.gradient(tensor, nonzero, notes.setdefault("stepwatch_passes", {}))
     else:
         with torch.set_grad_enabled(grad_enabled):

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch._dynamo
 from torch import Tensor, nn
-from torch._dynamo.convert_frame import output_codes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stepwatch.compat.modules import is_compiled, own_modules, was_traced
+from stepwatch.compat.ops import compiled_code, compiler_config
 from stepwatch.core.errors import listed
 from stepwatch.distributed.names import NamedModule, named_modules
 from stepwatch.graphs.hazards import CaptureError
@@ -38,20 +38,16 @@ _guarded_code = WeakIdKeyDictionary()
 @contextmanager
 def compiler_minding_hooks() -> Iterator[None]:
     """Have code that is compiled from now on check for hooks, which by default it does not."""
-    earlier = {id(code): code for code in _compiled_code()}
-    config, skipped = torch._dynamo.config, torch._dynamo.config.skip_nnmodule_hook_guards
+    earlier = {id(code): code for code in compiled_code()}
+    config, skipped = compiler_config(), compiler_config().skip_nnmodule_hook_guards
     config.skip_nnmodule_hook_guards = False
     try:
         yield
     finally:
         config.skip_nnmodule_hook_guards = skipped
-        for code in _compiled_code():  # Not through a dict: compiled code may be unhashable.
+        for code in compiled_code():  # Not through a dict: compiled code may be unhashable.
             if id(code) not in earlier:
                 _guarded_code[code] = True
-
-
-def _compiled_code() -> list[Any]:
-    return [code for reference in output_codes.seen if (code := reference()) is not None]
 
 
 @dataclass
@@ -71,7 +67,7 @@ class Skips:
     def __init__(self, run: "Run", sites: dict[str, "Site"]) -> None:
         self._run, self._sites = run, sites
         self._suspects: list[_Suspect] = []
-        self._unguarded_code = any(code not in _guarded_code for code in _compiled_code())
+        self._unguarded_code = any(code not in _guarded_code for code in compiled_code())
         self._first_step = True
 
     def add(self, site: "Site") -> None:
@@ -107,7 +103,7 @@ class Skips:
     def _traced_kinds(self) -> set[type]:
         """Return the classes of blocks that the compiler has seen: equal ones share its code."""
         modules = (entry.module for entry in self._modules.values())
-        return {type(module) for module in modules if module._modules and _was_traced(module)}
+        return {type(module) for module in modules if own_modules(module) and was_traced(module)}
 
     def _cause(self, around: list[NamedModule], owner: nn.Module) -> tuple[str, str] | None:
         plan = self._run.settings.graphs
@@ -115,9 +111,10 @@ class Skips:
             if _is_graphed(entry.module):
                 return _GRAPHED, entry.name
         if self._unguarded_code and (
-            _was_traced(owner) or any(type(e.module) in self._traced_kinds for e in around)
+            was_traced(owner) or any(type(e.module) in self._traced_kinds for e in around)
         ):
-            return _COMPILED, next((e.name for e in around[1:] if _is_compiled(e)), "")
+            borders = (e.name for e in around[1:] if is_compiled(e.module, e.wrappers))
+            return _COMPILED, next(borders, "")
         if plan is not None and plan.covers(around[0].name):
             return _GRAPHED, ""
         return None
@@ -164,17 +161,6 @@ def _trained(module: nn.Module) -> list[Tensor]:
     return [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
 
 
-def _was_traced(module: nn.Module) -> bool:
-    """The compiler marks the parameters of each module that it meets."""
-    marked = [hasattr(p, "_dynamo_static_input_type") for p in module.parameters()]
-    return bool(marked) and all(marked)
-
-
 def _is_graphed(module: nn.Module) -> bool:
     """`make_graphed_callables` replaces a module's `forward`, in torch and Transformer Engine."""
     return "make_graphed" in getattr(vars(module).get("forward"), "__qualname__", "")
-
-
-def _is_compiled(entry: NamedModule) -> bool:
-    wrapped = any("_orig_mod" in wrapper._modules for wrapper in entry.wrappers)
-    return wrapped or entry.module._compiled_call_impl is not None

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from stepwatch.graphs.attributes import fields_of, is_library
+from stepwatch.graphs.attributes import contents, fields_of, is_library
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def copied(original: T) -> T:
             continue
         seen[id(value)] = value
         if isinstance(value, dict | list | tuple | set | deque):
-            waiting += value.values() if isinstance(value, dict) else value
+            waiting += [item for *_, item in contents("", value)]
         elif _is_made_of_fields(value):
             waiting += fields_of(value).values()
         else:

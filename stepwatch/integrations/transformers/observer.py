@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
+
+from stepwatch.compat.autograd import version_of
+from stepwatch.compat.ops import never_a_frame
 
 
 class Targets(NamedTuple):
@@ -65,15 +67,13 @@ class LossObserver(TorchFunctionMode):
         latest, self._model_loss.latest = self._model_loss.latest, None
         return loss is latest and _version(loss) == self._model_loss.version
 
+    # Past a graph break, the compiler would take each call for a function to compile by itself.
+    @never_a_frame
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func is F.cross_entropy:
             self._calls.append(_targets(result, *args, **(kwargs or {})))
         return result
-
-
-# Past a graph break, the compiler would take each call for a function to compile by itself.
-skip_code(LossObserver.__torch_function__.__code__)
 
 
 class _ModelLoss:
@@ -113,7 +113,7 @@ class _ModelLoss:
 
 
 def _version(loss: Any) -> int:
-    return loss._version if isinstance(loss, Tensor) and not loss.is_inference() else 0
+    return version_of(loss) if isinstance(loss, Tensor) and not loss.is_inference() else 0
 
 
 def _targets(

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.compat.autograd import is_forward_grad_enabled
+from stepwatch.compat.ops import not_compiled
+from stepwatch.compat.tensors import no_subclass_torch_function
 from stepwatch.compat.trees import tensors_in
 
 # A number that was read out is taken to be read for a division.
@@ -33,20 +36,20 @@ class WatchedCount(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         divides = getattr(func, "__name__", "") in _DIVISIONS
         if (divides or WatchedCount.divided) and _note_use(divides, args, kwargs):
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_subclass_torch_function():
                 return func(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
 
-@torch._disable_dynamo
+@not_compiled
 def _note_use(divides: bool, *arguments: Any) -> bool:
     """Return whether the watch ends here. A quotient may yet be multiplied with the loss."""
     WatchedCount.divided = True
     if not torch.is_grad_enabled():
         # Unlike no_grad, the forward pass of an autograd.Function turns off both kinds of gradient.
-        WatchedCount.divided_a_loss |= not torch._C._is_fwd_grad_enabled()
+        WatchedCount.divided_a_loss |= not is_forward_grad_enabled()
         return divides
-    with torch._C.DisableTorchFunctionSubclass():
+    with no_subclass_torch_function():
         meets_loss = any(each.requires_grad for each in tensors_in(arguments))
     WatchedCount.divided_a_loss |= meets_loss
     return meets_loss

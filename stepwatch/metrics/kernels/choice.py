@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from stepwatch.compat.tensors import no_dispatch_modes, no_torch_function
 from stepwatch.metrics.kernels.memory import FORMATS, Spans, find_spans
 from stepwatch.metrics.kernels.plans import is_capturing, no_warm_up_error
 from stepwatch.metrics.kernels.portable import PortableKernel
@@ -66,7 +66,7 @@ def _works(name: str, device: torch.device) -> bool:
         raise no_warm_up_error()
     try:
         # The check is no part of the user's computation, so their modes must not see it.
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with no_dispatch_modes(), no_torch_function():
             _compare_with_portable(_load(name, device), device)
     except Exception as error:
         warnings.warn(

@@ -114,13 +114,13 @@ def _scanner(form: int, lanes: int) -> Any:
         vectors, word = _Vectors(emit, lanes), start.type
         narrow, wide = vectors.float64 if form == _FLOAT64 else vectors.float32, vectors.float64
         starts = wide(0.0), wide(0.0), wide(0.0), vectors.int32(0), narrow(-inf), narrow(inf)
-        cells = [cgutils.alloca_once_value(emit, value) for value in starts]
+        slots = [cgutils.alloca_once_value(emit, value) for value in starts]
         with cgutils.for_range(emit, count) as loop:
             address = emit.add(start, emit.mul(loop.index, word(lanes * _SIZES[form])))
             vectors.prefetch(emit.add(address, word(_READ_AHEAD)))
             x = vectors.load(address, form)
             wide_x = vectors.wide(x)
-            total, absolute, squares, zeros, high, low = map(emit.load, cells)
+            total, absolute, squares, zeros, high, low = map(emit.load, slots)
             updated = (
                 emit.fadd(total, wide_x),
                 emit.fadd(absolute, vectors.call("fabs", wide, wide_x)),
@@ -129,9 +129,9 @@ def _scanner(form: int, lanes: int) -> Any:
                 emit.select(emit.fcmp_ordered(">", high, x), high, x),
                 emit.select(emit.fcmp_ordered("<", low, x), low, x),
             )
-            for value, cell in zip(updated, cells, strict=True):
-                emit.store(value, cell)
-        *sums, high, low = (vectors.wide(emit.load(cell)) for cell in cells)
+            for value, slot in zip(updated, slots, strict=True):
+                emit.store(value, slot)
+        *sums, high, low = (vectors.wide(emit.load(slot)) for slot in slots)
         scalar = ir.DoubleType()
         results = [
             *(vectors.call("vector.reduce.fadd", scalar, scalar(0.0), each) for each in sums),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from stepwatch.compat.tensors import foreach_copy_
 from stepwatch.metrics.kernels.columns import COUNT, SUMS, ZEROS
 from stepwatch.metrics.kernels.memory import exact_float
 from stepwatch.metrics.kernels.passes import Passes, Scratch
@@ -53,7 +54,7 @@ class Pack:
         own = [tensors[member] for member in self._members]
         if self._flat:  # On a CPU this is faster.
             return torch.cat(own, out=self._block)
-        torch._foreach_copy_(self._slots, own)
+        foreach_copy_(self._slots, own)
         return self._block
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.compat.tensors import count_dispatch_modes, foreach_copy_
 from stepwatch.metrics.accumulator import wide_device
 from stepwatch.metrics.kernels.choice import FusedKernel, fused_kernel_name, load_fused_kernel
 from stepwatch.metrics.kernels.columns import COLUMNS, PEAKS, SUMS, join_rows
@@ -124,11 +125,11 @@ class _DeviceKernels:
             rows = self._portable([tensors[position] for position in others], joined)
             if joined:
                 return join_rows(torch.cat([summary, rows]))
-            torch._foreach_copy_([summary[position] for position in others], rows.unbind())
+            foreach_copy_([summary[position] for position in others], rows.unbind())
         return summary
 
     def _needs_torch_operations(self, due: Tensor | None) -> bool:
         """Whatever records a CPU's work sees torch operations only, and would miss a fused pass."""
         return self._on_cpu and (
-            torch._C._len_torch_dispatch_stack() > 0 or (due is not None and self._name == "numba")
+            count_dispatch_modes() > 0 or (due is not None and self._name == "numba")
         )

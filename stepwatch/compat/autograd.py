@@ -1,0 +1,36 @@
+"""What autograd knows of a tensor, and of the backward pass that is running."""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+
+from stepwatch.compat.ops import compiled_only_inline
+
+BACKWARD_ENTRY = "_engine_run_backward"  # The function of `torch.autograd` that starts a pass.
+
+backward_id = _C._current_graph_task_id  # It is -1 outside a backward pass.
+backward_has_no_inputs = torch.autograd._is_checkpoint_valid
+queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+running_node: Callable[[], Any] = _C._current_autograd_node
+next_node_number = torch.autograd._get_sequence_nr
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+node_class: Callable[[type[torch.autograd.Function]], type] = attrgetter("_backward_cls")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+is_forward_grad_enabled = _C._is_fwd_grad_enabled
+in_func_transform = _C._are_functorch_transforms_active
+
+
+@compiled_only_inline
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def backward_reaches(leaves: Iterable[Tensor]) -> bool:
+    """Raises a `RuntimeError` for the inputs of `autograd.grad()`."""
+    # Compiled code asks from an operator, which runs below autograd.
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False):
+        nodes = (torch.autograd.graph.get_gradient_edge(leaf).node for leaf in leaves)
+        return any(map(_C._will_engine_execute_node, nodes))

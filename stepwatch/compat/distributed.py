@@ -1,0 +1,115 @@
+"""The insides of process groups, DTensor, DDP, FSDP and pipeline stages."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+DDP_BUFFER_SYNC = "_sync_buffers"  # The method in which DDP waits for rank 0's buffers.
+
+_STAGE_MODULE = "torch.distributed.pipelining.stage"
+_DRY_RUNS = ("_forward_metadata_inference", "_shape_inference")  # The name depends on the version.
+
+
+def store_of(group: Any) -> Any:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def timeouts_of(group: Any) -> Iterator[timedelta]:
+    for device in group._device_types:
+        with suppress(AttributeError, RuntimeError):  # Not every backend tells.
+            yield group._get_backend(device).options._timeout
+
+
+def collectives_begun() -> dict[str, int]:
+    """Return the count of each process group, by name. It exchanges nothing, and never waits."""
+    counts = {}
+    if dist.is_available() and dist.is_initialized():
+        for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+            with suppress(RuntimeError):  # Not every backend counts.
+                counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def split_like(dtensor: Any, whole: Tensor, dims: set[int]) -> Tensor:
+    """Return this rank's part of a plain tensor, split in `dims` exactly as the DTensor is."""
+    mesh = dtensor.device_mesh
+    for parts, own, each in zip(mesh.shape, mesh.get_coordinate(), dtensor.placements, strict=True):
+        if getattr(each, "dim", None) in dims:
+            whole = each._split_tensor(whole, parts, with_padding=False)[0][own]
+    return whole
+
+
+def has_communication_hook(module: nn.Module) -> bool:
+    return bool(vars(module).get("_comm_hooks"))
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+
+
+def is_flat_parameter(parameter: Tensor) -> bool:
+    return getattr(parameter, "_is_flat_param", False)
+
+
+def fsdp1_handle(module: nn.Module) -> Any:
+    """Return what has the `flat_param` and its `process_group`, or `None`."""
+    return getattr(module, "_handle", None)
+
+
+def fsdp1_replica_group(module: nn.Module) -> Any:
+    return getattr(module, "_inter_node_pg", None)
+
+
+def fsdp1_parameters(handle: Any) -> Iterator[tuple[list[Any], tuple[int, ...], Any, Any]]:
+    """Yield each one's uses, shape and shard, and with `use_orig_params` the parameter itself."""
+    flat = handle.flat_param
+    for index, (info, shard) in enumerate(
+        zip(flat._param_infos, flat._shard_param_infos, strict=True)
+    ):
+        uses = [info] + [
+            shared
+            for shared in flat._shared_param_infos
+            if shared.prim_module is info.module and shared.prim_param_name == info.param_name
+        ]
+        original = flat._params[index] if handle._use_orig_params else None
+        yield uses, tuple(flat._shapes[index]), shard, original
+
+
+def is_fsdp2(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def fsdp2_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def fsdp2_precision(module: Any) -> Any:
+    return module._get_fsdp_state()._mp_policy
+
+
+def stage_class() -> type | None:
+    """Return the base class of pipeline stages, if they have been imported."""
+    return module._PipelineStageBase if (module := sys.modules.get(_STAGE_MODULE)) else None
+
+
+def in_dry_run() -> bool:
+    """Whether a stage is calling its module on made-up input, to learn the shapes."""
+    frame: FrameType | None = sys._getframe() if _STAGE_MODULE in sys.modules else None
+    while frame is not None:
+        if frame.f_code.co_name in _DRY_RUNS and frame.f_globals["__name__"] == _STAGE_MODULE:
+            return True
+        frame = frame.f_back
+    return False

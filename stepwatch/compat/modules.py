@@ -1,0 +1,48 @@
+"""The insides of modules, optimizers and gradient scalers."""
+
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+METRIC_CACHES = ("_update_count", "_computed", "_state_is_copy")
+# The names under which wrappers register the module that they wrap.
+WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+# The live dicts, which unlike the public iterators have the repeats and the empty places.
+own_modules: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+
+scale_of: Callable[[GradScaler], Tensor | None] = methodcaller("_get_scale_async")
+states_by_optimizer: Callable[[GradScaler], dict[int, Any]] = attrgetter("_per_optimizer_states")
+
+
+def is_compiled(module: nn.Module, wrappers: tuple[nn.Module, ...]) -> bool:
+    wrapped = any("_orig_mod" in wrapper._modules for wrapper in wrappers)
+    return wrapped or module._compiled_call_impl is not None
+
+
+def was_traced(module: nn.Module) -> bool:
+    """The compiler marks the parameters of each module that it meets."""
+    marked = [hasattr(p, "_dynamo_static_input_type") for p in module.parameters()]
+    return bool(marked) and all(marked)
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def skips_overflow_on_device(optimizer: Optimizer) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def unwrap_optimizer(optimizer: Any) -> Optimizer:
+    """Return the real optimizer behind Lightning's or accelerate's proxy."""
+    for attribute in ("_optimizer", "optimizer"):
+        if isinstance(inner := getattr(optimizer, "__dict__", {}).get(attribute), Optimizer):
+            return unwrap_optimizer(inner)
+    return optimizer

@@ -1,0 +1,41 @@
+"""Private operations on tensors, and the modes that see operations."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.utils import _python_dispatch, checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+assert_async = torch._assert_async
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_zero_ = torch._foreach_zero_
+group_by_device_and_dtype: Callable[..., Any] = torch._C._group_tensors_by_device_and_dtype
+has_storage = torch._C._has_storage
+is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+uncoalesced_values = Tensor._values
+
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+no_dispatch_modes = _python_dispatch._disable_current_modes
+no_torch_function = torch._C.DisableTorchFunction
+no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+
+declared_arguments: Callable[[Any], list[torch.Argument]] = attrgetter("_schema.arguments")
+TO_COPY = torch.ops.aten._to_copy.default
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def outside_selective_checkpoint() -> AbstractContextManager[Any]:
+    mode = _python_dispatch._get_current_dispatch_mode()
+    caching = isinstance(mode, checkpoint._CachingTorchDispatchMode)
+    return _python_dispatch._pop_mode_temporarily() if caching else nullcontext()

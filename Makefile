@@ -22,6 +22,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # torch goes in alone, so that no other package has a say in which build of it is chosen.
 $(VENV)/torch.installed: constraints.txt

@@ -1,26 +1,56 @@
 """The names that `import stepwatch` offers."""
 
-from stepwatch.callbacks.device_memory import DeviceMemory
-from stepwatch.callbacks.empty_dataloader_guard import EmptyDataloaderError, EmptyDataloaderGuard
-from stepwatch.callbacks.expectation_guard import ExpectationError, ExpectationGuard
-from stepwatch.callbacks.gradient_stats import GradientStats
-from stepwatch.callbacks.microbatch_loss import MicrobatchLoss
-from stepwatch.callbacks.non_finite_guard import NonFiniteError, NonFiniteGuard
-from stepwatch.callbacks.router_stats import RouterStats
-from stepwatch.callbacks.spike_guard import DivergenceError, SpikeGuard
-from stepwatch.callbacks.stall_guard import StallError, StallGuard
-from stepwatch.callbacks.tensor_stats import TensorStats
-from stepwatch.callbacks.throughput import Throughput
-from stepwatch.callbacks.uneven_data_guard import UnevenDataError, UnevenDataGuard
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import GuardError, RankMismatchError
-from stepwatch.core.state import State
-from stepwatch.loss.weighted import weighted_loss
-from stepwatch.metrics import Count, Max, Min, Moments, Sample, Statistic, Sum
-from stepwatch.metrics.layouts import FlatShard, Owned, Replicated, Sharded, Tied
-from stepwatch.run.active import gradients_ready, record
-from stepwatch.sinks.console import ConsoleSink
-from stepwatch.sinks.jsonl import JsonlSink
-from stepwatch.sinks.memory import MemorySink
-from stepwatch.taps.graph_plan import GraphPlan
-from stepwatch.taps.taps import observe
+from stepwatch.callbacks.device_memory import DeviceMemory as DeviceMemory
+from stepwatch.callbacks.empty_dataloader_guard import (
+    EmptyDataloaderError as EmptyDataloaderError,
+    EmptyDataloaderGuard as EmptyDataloaderGuard,
+)
+from stepwatch.callbacks.expectation_guard import (
+    ExpectationError as ExpectationError,
+    ExpectationGuard as ExpectationGuard,
+)
+from stepwatch.callbacks.gradient_stats import GradientStats as GradientStats
+from stepwatch.callbacks.microbatch_loss import MicrobatchLoss as MicrobatchLoss
+from stepwatch.callbacks.non_finite_guard import (
+    NonFiniteError as NonFiniteError,
+    NonFiniteGuard as NonFiniteGuard,
+)
+from stepwatch.callbacks.router_stats import RouterStats as RouterStats
+from stepwatch.callbacks.spike_guard import (
+    DivergenceError as DivergenceError,
+    SpikeGuard as SpikeGuard,
+)
+from stepwatch.callbacks.stall_guard import StallError as StallError, StallGuard as StallGuard
+from stepwatch.callbacks.tensor_stats import TensorStats as TensorStats
+from stepwatch.callbacks.throughput import Throughput as Throughput
+from stepwatch.callbacks.uneven_data_guard import (
+    UnevenDataError as UnevenDataError,
+    UnevenDataGuard as UnevenDataGuard,
+)
+from stepwatch.core.callback import Callback as Callback, Declaration as Declaration
+from stepwatch.core.errors import GuardError as GuardError, RankMismatchError as RankMismatchError
+from stepwatch.core.hooks import hook as hook
+from stepwatch.core.state import State as State
+from stepwatch.loss.weighted import weighted_loss as weighted_loss
+from stepwatch.metrics import (
+    Count as Count,
+    Max as Max,
+    Min as Min,
+    Moments as Moments,
+    Sample as Sample,
+    Statistic as Statistic,
+    Sum as Sum,
+)
+from stepwatch.metrics.layouts import (
+    FlatShard as FlatShard,
+    Owned as Owned,
+    Replicated as Replicated,
+    Sharded as Sharded,
+    Tied as Tied,
+)
+from stepwatch.run.active import gradients_ready as gradients_ready, record as record
+from stepwatch.sinks.console import ConsoleSink as ConsoleSink
+from stepwatch.sinks.jsonl import JsonlSink as JsonlSink
+from stepwatch.sinks.memory import MemorySink as MemorySink
+from stepwatch.taps.graph_plan import GraphPlan as GraphPlan
+from stepwatch.taps.observe import observe as observe

@@ -40,4 +40,5 @@ def pytest_generate_tests(metafunc):
     if "host" in metafunc.fixturenames and "host" not in named:
         from tests.support.hosts import HOSTS
 
-        metafunc.parametrize("host", HOSTS)
+        conformance = metafunc.definition.path.parent.name == "conformance"
+        metafunc.parametrize("host", [*HOSTS, "custom"] if conformance else HOSTS)

@@ -2,17 +2,18 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from stepwatch.core.builtin import BuiltIn, Cells
-from stepwatch.core.callback import Row
+from stepwatch.core.callback import Callback, Declaration
+from stepwatch.core.hooks import early, late
+from stepwatch.core.state import Row, State
 from stepwatch.distributed import devices
-from stepwatch.metrics.grouped import Cell
-from stepwatch.metrics.reductions import sums
+from stepwatch.metrics import StepAccumulator
 
 _ALLOCATOR = {
     "allocated": "allocated_bytes.all.current",
@@ -23,7 +24,37 @@ _ALLOCATOR = {
 _FIGURES = (*_ALLOCATOR, "free", "total", "resident")
 
 
-class DeviceMemory(BuiltIn):
+class MemoryTable(StepAccumulator):
+    """Each rank fills its own row, so that a sum over ranks keeps them all."""
+
+    table: torch.Tensor
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        table = torch.zeros(ranks, len(_FIGURES), dtype=torch.float64, device="cpu")
+        self.add_state("table", table, "sum")
+
+    def update(self, rank: int, figures: Row) -> None:
+        self.table.numpy()[rank] = [figures.get(name, math.nan) for name in _FIGURES]
+
+    def compute(self) -> Row:
+        by_name = {
+            name: known
+            for name, column in zip(_FIGURES, self.table.T.tolist(), strict=True)
+            if (known := {rank: v for rank, v in enumerate(column) if not math.isnan(v)})
+        }
+        row = {name: max(known.values()) for name, known in by_name.items()}
+        if gauge := next((n for n in ("free", "peak", "resident") if n in by_name), None):
+            known = by_name[gauge]
+            fullest = (min if gauge == "free" else max)(known, key=known.__getitem__)
+            if gauge == "free":
+                row |= {"free": known[fullest], "total": by_name["total"][fullest]}
+            if len(self.table) > 1:
+                row["fullest_rank"] = float(fullest)
+        return row
+
+
+class DeviceMemory(Callback):
     """Logs memory after a step, with the same arguments on NVIDIA, AMD and CPU.
 
     It asks only torch and the operating system, adds no sync and no collective, and resets no
@@ -47,46 +78,27 @@ class DeviceMemory(BuiltIn):
         >>> callback = DeviceMemory(every=100, at=[1, 2])
     """
 
-    def _claims(self) -> Iterable[str]:
-        return [f"memory/{name}" for name in (*_FIGURES, "fullest_rank")]
+    def declare(self) -> Declaration:
+        keys = [f"memory/{name}" for name in (*_FIGURES, "fullest_rank")]
+        return Declaration(settings=str(self._schedule), keys=keys)
 
-    def _start(self) -> None:
-        device = devices.accelerator_of(self._run.setup)
+    @early
+    def on_run_start(self, state: State) -> None:
+        self._table = MemoryTable(state.ranks.size)
         self._sources: list[Callable[[], Row]] = [_process]
-        if device is not None:
+        if (device := devices.accelerator_of(state.main_device)) is not None:
             self._sources += [partial(_allocator, device), partial(_driver, device)]
 
-    def _post_step(self) -> Cells:
-        ranks = self._run.ranks
-        if not self._schedule.due(self._run.step + 1):
-            return {}
+    @late
+    def on_train_step_end(self, state: State) -> None:
+        if not state.schedule.due(state.step):
+            return
         own: Row = {}
         for source in self._sources:
-            try:
+            with suppress(Exception):  # Each backend has its own way to say that it cannot tell.
                 own |= source()
-            except Exception:  # Each backend has its own way to say that it has no such figure.
-                continue
-        # Each rank fills its own row, so that a sum over ranks keeps them all.
-        table = torch.zeros(ranks.size, len(_FIGURES), dtype=torch.float64, device="cpu")
-        table.numpy()[ranks.rank] = [own.get(name, math.nan) for name in _FIGURES]
-        return {"table": Cell(sums(len(_FIGURES)), table)}
-
-    def _finish(self, cells: Cells, step: int) -> Row:
-        table = cells["table"].values
-        by_name = {
-            name: known
-            for name, column in zip(_FIGURES, table.T.tolist(), strict=True)
-            if (known := {rank: v for rank, v in enumerate(column) if not math.isnan(v)})
-        }
-        row = {name: max(known.values()) for name, known in by_name.items()}
-        if gauge := next((n for n in ("free", "peak", "resident") if n in by_name), None):
-            known = by_name[gauge]
-            fullest = (min if gauge == "free" else max)(known, key=known.__getitem__)
-            if gauge == "free":
-                row |= {"free": known[fullest], "total": by_name["total"][fullest]}
-            if len(table) > 1:
-                row["fullest_rank"] = float(fullest)
-        return {f"memory/{name}": value for name, value in row.items()}
+        self._table.update(state.ranks.rank, own)
+        state.log("memory", self._table, exact=True)
 
 
 def _allocator(device: torch.device) -> Row:

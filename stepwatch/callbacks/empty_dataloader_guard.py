@@ -1,25 +1,23 @@
 """Stops a run that has no data."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwatch.core.builtin import BuiltIn
-from stepwatch.core.errors import GuardError, listed, name_loader, name_ranks
-from stepwatch.core.progress import Pass, Phase
+from stepwatch.core.callback import Callback, Declaration
+from stepwatch.core.errors import GuardError, listed, name_loader, name_ranks, warn
+from stepwatch.core.hooks import early
+from stepwatch.core.progress import Phase, length_of
 from stepwatch.core.schedule import at_least_one
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.core.state import State
 
 
 class EmptyDataloaderError(GuardError):
     """A loader gave no batch, or a run took no step. It has `phase`, `epoch` and `ranks`."""
 
 
-class EmptyDataloaderGuard(BuiltIn):
+class EmptyDataloaderGuard(Callback):
     """Fails a run whose loader is empty, where the host would exit 0, or spin for ever.
 
     It warns at each empty training epoch, and raises `EmptyDataloaderError` after `threshold` in a
@@ -42,35 +40,39 @@ class EmptyDataloaderGuard(BuiltIn):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._empty_epochs = list(state_dict["empty_epochs"])
 
-    def _settings(self) -> str:
-        return f"threshold={self._threshold}"
+    def declare(self) -> Declaration:
+        return Declaration(settings=f"threshold={self._threshold}")
 
-    def _start(self) -> None:
+    @early
+    def on_run_start(self, state: State) -> None:
         self._empty_epochs = []
         self._last_cause = ""
         self._phases: set[str] = set()
         self._train_batches = 0
 
-    def _on_microbatch_start(self, current: Pass) -> None:
+    @early
+    def on_microbatch_start(self, state: State) -> None:
         # Before the forward pass, whose collectives a rank with no batch would never join.
-        if current.microbatches == 1:
-            self._call_roll(current)
+        if state.progress.passes[-1].microbatches == 1:
+            self._check_all_ranks(state)
 
-    def _on_pass_end(self, current: Pass) -> None:
+    @early
+    def on_epoch_end(self, state: State) -> None:
+        current = state.progress.passes[-1]
         self._phases.add(current.phase)
         if not current.microbatches:
-            self._call_roll(current)
+            self._check_all_ranks(state)
         elif current.phase == "train":
             self._train_batches += current.microbatches
             self._empty_epochs = []
 
-    def _on_run_end(self) -> None:
-        run = self._run
+    @early
+    def on_run_end(self, state: State) -> None:
         only_evaluated = bool(self._phases) and "train" not in self._phases
-        if not run.setup.training or run.setup.idle or only_evaluated:
+        if not state.progress.training or state.progress.idle or only_evaluated:
             return
         # A resumed run may have nothing left to do, but not for lack of data.
-        if run.step and (self._train_batches or not self._last_cause):
+        if state.progress.steps and (self._train_batches or not self._last_cause):
             return
         if self._train_batches:
             cause = (
@@ -79,72 +81,65 @@ class EmptyDataloaderGuard(BuiltIn):
             )
         else:
             cause = self._last_cause or "No training epoch began. Check the number of epochs."
+        epoch = state.progress.epochs
         raise EmptyDataloaderError(
-            f"the run ended without a single train step, after epoch {run.epoch}. {cause}",
+            f"the run ended without a single train step, after epoch {epoch}. {cause}",
             phase="train",
-            epoch=run.epoch,
-            ranks=list(range(run.ranks.size)),
+            epoch=epoch,
+            ranks=list(range(state.ranks.size)),
         )
 
-    def _call_roll(self, current: Pass) -> None:
-        run, phase = self._run, current.phase
+    def _check_all_ranks(self, state: State) -> None:
+        current, phase = state.progress.passes[-1], state.phase
         loader = name_loader(phase, current.name)
-        empty, cause = _find_empty_ranks(run, loader, current.loader, not current.microbatches)
+        empty, cause = _find_empty_ranks(state, loader, current.loader, not current.microbatches)
         if not empty:
             return
-        if len(empty) < run.ranks.size or phase != "train":
-            raise _error(run, phase, loader, empty, cause, [run.state.epoch])
+        if len(empty) < state.ranks.size or phase != "train":
+            raise _error(state, phase, loader, empty, cause, [state.epoch])
         if current.follows_resume:
             return
         self._last_cause = cause
-        self._empty_epochs = [*self._empty_epochs, run.state.epoch]
-        error = _error(run, phase, loader, empty, cause, self._empty_epochs)
+        self._empty_epochs = [*self._empty_epochs, state.epoch]
+        error = _error(state, phase, loader, empty, cause, self._empty_epochs)
         if len(self._empty_epochs) >= self._threshold:
             raise error
-        warnings.warn(f"EmptyDataloaderGuard: {error}", stacklevel=2)
+        warn(f"EmptyDataloaderGuard: {error}")
 
 
 def refuse_loaders_empty_on_some_ranks(
-    run: "Run", phase: Phase, loaders: Sequence[tuple[str | None, Any]]
+    state: State, phase: Phase, loaders: Sequence[tuple[str | None, Any]]
 ) -> None:
     """Raise on all ranks if one of these named loaders has length 0 on some of them only."""
     for name, loader in loaders:
         described = name_loader(phase, name)
-        empty, cause = _find_empty_ranks(run, described, loader, _length(loader) == 0)
-        if 0 < len(empty) < run.ranks.size:
-            raise _error(run, phase, described, empty, cause, [run.state.epoch])
-
-
-def _length(items: Any) -> int | None:
-    """A wrapper may have `__len__` although what it wraps has no length."""
-    try:
-        return len(items)
-    except (TypeError, NotImplementedError):
-        return None
+        empty, cause = _find_empty_ranks(state, described, loader, length_of(loader) == 0)
+        if 0 < len(empty) < state.ranks.size:
+            raise _error(state, phase, described, empty, cause, [state.epoch])
 
 
 def _find_empty_ranks(
-    run: "Run", described: str, loader: Any, is_empty: bool
+    state: State, described: str, loader: Any, is_empty: bool
 ) -> tuple[list[int], str]:
     """Return the ranks that have no batch, and the likely cause on the first of them."""
-    roll = run.ranks.meet(f"the first batch of the {described}", is_empty)
-    empty = [rank for rank, (theirs,) in enumerate(roll) if theirs]
+    answers = state.ranks.meet(f"the first batch of the {described}", is_empty)
+    empty = [rank for rank, (theirs,) in enumerate(answers) if theirs]
     if not empty:
         return [], ""
-    causes = run.ranks.gather("an empty loader", _likely_cause(loader) if is_empty else "")
+    causes = state.ranks.gather(_likely_cause(loader) if is_empty else "", "an empty loader")
     return empty, causes[empty[0]]
 
 
 def _error(
-    run: "Run", phase: Phase, described: str, empty: list[int], cause: str, epochs: list[int]
+    state: State, phase: Phase, described: str, empty: list[int], cause: str, epochs: list[int]
 ) -> EmptyDataloaderError:
-    everyone = len(empty) == run.ranks.size
+    everyone = len(empty) == state.ranks.size
     where = name_ranks(empty) + ("" if everyone else ", while other ranks have data")
     return EmptyDataloaderError(
         f"the {described} gave no batch in epoch{'s' * (len(epochs) > 1)} {listed(epochs)} "
         f"({where}).\n{cause}",
-        step=run.step,  # A rank that has a batch is in the next step already.
-        rank=None if everyone and run.ranks.size > 1 else empty[0],
+        step=state.progress.steps,  # A rank that has a batch is in the next step already.
+        rank=None if everyone and state.ranks.size > 1 else empty[0],
         phase=phase,
         epoch=epochs[-1],
         ranks=empty,
@@ -159,7 +154,7 @@ def _likely_cause(loader: Any) -> str:
             "up. Pass something that can be iterated again, such as a list or a DataLoader."
         )
     dataset = getattr(loader, "dataset", loader)
-    if isinstance(dataset, IterableDataset) or (rows := _length(dataset)) is None:
+    if isinstance(dataset, IterableDataset) or (rows := length_of(dataset)) is None:
         drops = ", and drop_last=True drops a short batch" * getattr(loader, "drop_last", False)
         return (
             f"Its iterable yielded nothing{drops}. Check its source, its filters and its split "
@@ -173,7 +168,7 @@ def _likely_cause(loader: Any) -> str:
 def _why_no_batch(loader: Iterable[Any], rows: int) -> str:
     batches = getattr(loader, "batch_sampler", None) if isinstance(loader, DataLoader) else None
     batches = getattr(batches, "batch_sampler", batches)  # Behind a host's own sampler.
-    own = _length(getattr(batches, "sampler", None))
+    own = length_of(getattr(batches, "sampler", None))
     has = f"Its dataset has {rows} row{'s' * (rows != 1)}"
     has += f", {own} of them for this rank" * (own not in (None, rows))
     size = getattr(batches, "batch_size", None)

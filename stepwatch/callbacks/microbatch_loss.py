@@ -1,23 +1,63 @@
 """The exact loss and gradient of a step."""
 
-from collections.abc import Iterable
 from typing import get_args
 
 import torch
 from torch import Tensor
 
-from stepwatch.callbacks.row_guard import may_drop_steps, step_is_dropped
-from stepwatch.core.builtin import BuiltIn, Cells
-from stepwatch.core.callback import Row
-from stepwatch.core.progress import Pass
-from stepwatch.loss.entry import DIVISOR, FIELDS, TOTAL, WEIGHT
+from stepwatch.core.callback import Callback, Declaration
+from stepwatch.core.hooks import early, late
+from stepwatch.core.progress import DIVISOR, FIELDS, TOTAL, WEIGHT, Event
+from stepwatch.core.state import Row, State
+from stepwatch.distributed.topology import Topology
 from stepwatch.loss.scaler import Scaling
-from stepwatch.metrics import RatioOfSums
-from stepwatch.metrics.grouped import Cell
-from stepwatch.metrics.reductions import sums
+from stepwatch.metrics import RatioOfSums, StepAccumulator
 
 
-class MicrobatchLoss(BuiltIn):
+class StepLoss(StepAccumulator):
+    """Computes a step's `loss` and `weight`.
+
+    Args:
+        topology: If there are several ranks.
+    """
+
+    sums: Tensor
+    weights: Tensor
+
+    def __init__(self, topology: Topology | None = None) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(FIELDS, dtype=torch.float64), "sum")
+        # Ranks that share a batch must agree on its weight, or they do not share one.
+        self._shares = topology and (float(topology.leads), 1 / topology.copies)
+        if self._shares:
+            self.add_state("weights", torch.zeros(2, dtype=torch.float64), "sum")
+
+    def update(self, sums: Tensor) -> None:
+        self.sums.add_(sums)
+        if self._shares:
+            own = sums[WEIGHT]
+            for weight, share in zip(self.weights.unbind(), self._shares, strict=True):
+                weight.add_(own, alpha=share)
+
+    def compute(self) -> Row:
+        total, divisor, weight, entries = self.sums.tolist()
+        if not entries:
+            return {}
+        weight = self.weights.tolist()[0] if self._shares else weight
+        return ({"loss": total / divisor} if weight else {}) | {"weight": weight}
+
+    def finish(self, step: int) -> Row:
+        weight, mean_of_copies = self.weights.tolist() if self._shares else (0, 0)
+        if abs(weight - mean_of_copies) > 1e-9 * weight:
+            raise RuntimeError(
+                f"Ranks that split the model between them gave different weights in step {step}, "
+                "so they do not see the same batch. Pass the ranks that see different batches, "
+                "and whose gradients are averaged, as data_parallel_group=."
+            )
+        return self.compute()
+
+
+class MicrobatchLoss(Callback):
     """Makes each step's gradient and logged loss those of the joined batch of all ranks.
 
     That takes a loss from `weighted_loss`. A plain mean keeps the host's gradients, weighs 1, and
@@ -42,70 +82,55 @@ class MicrobatchLoss(BuiltIn):
         if scaling not in get_args(Scaling):
             raise ValueError(f"scaling must be 'weight' or 'microbatch', not {scaling!r}.")
         self._scaling = scaling
+        self._step_loss = StepLoss()
         self._pass_loss = RatioOfSums()
 
-    def _identity(self) -> str:
-        return "MicrobatchLoss"
+    def declare(self) -> Declaration:
+        keys = "train/loss", "train/weight", "train/epoch_loss", "eval/loss"
+        return Declaration("MicrobatchLoss", f"scaling={self._scaling!r}", keys)
 
-    def _settings(self) -> str:
-        return f"scaling={self._scaling!r}"
-
-    def _claims(self) -> Iterable[str]:
-        return "train/loss", "train/weight", "train/epoch_loss", "eval/loss"
-
-    def _start(self) -> None:
-        self._run.loss.scaling = self._scaling
-        self._run.loss.outside_terms.watch()
-        self._may_drop = may_drop_steps(self._run)
+    @early
+    def on_run_start(self, state: State) -> None:
+        state.losses.weigh(self._scaling)
+        topology = state.inventory.topology if state.ranks.size > 1 else None
+        self._step_loss = StepLoss(topology).to(state.device)
         self._before_step: Tensor | None = None  # The epoch's sums, should this step be dropped.
 
-    def _on_pass_start(self, current: Pass) -> None:
-        if not current.earlier:
+    @early
+    def on_epoch_start(self, state: State) -> None:
+        if not state.progress.passes[-1].earlier:
             self._pass_loss.reset()
-        if current.phase == "train":
+        if state.phase == "train":
             self._before_step = None
 
-    def _on_loss(self, entry: Tensor) -> None:
-        if self._may_drop and self._before_step is None and self._run.phase == "train":
-            self._before_step = self._pass_sums()
-        self._pass_loss.update(entry[TOTAL], entry[DIVISOR])
+    @early
+    def on_microbatch_end(self, state: State) -> None:
+        self._add_microbatch(state)
 
-    def _post_step(self) -> Cells:
+    @early
+    def on_progress(self, state: State, event: Event) -> None:
+        if event.name == "late_loss":
+            self._add_microbatch(state)
+
+    @late
+    def on_train_step_end(self, state: State) -> None:
         before, self._before_step = self._before_step, None
-        if before is not None and step_is_dropped(self._run):
-            self._pass_loss.total.copy_(before[0])
-            self._pass_loss.weight.copy_(before[1])
-        loss, topology = self._run.loss, self._run.topology
-        cells: Cells = {"step": Cell(sums(FIELDS), loss.window.clone())}
-        if self._run.ranks.size > 1:
-            # Ranks that share a batch must agree on its weight, or they do not share one.
-            shares = [float(topology.leads), 1 / topology.copies]
-            cells["weights"] = Cell(sums(2), torch.stack([loss.window[WEIGHT] * s for s in shares]))
-        return cells
+        if before is not None and state.progress.skipping:
+            self._pass_loss.total, self._pass_loss.weight = before
+        self._step_loss.update(state.losses.window)
+        state.log("train", self._step_loss, exact=True, finish=StepLoss.finish)
 
-    def _post_pass(self, current: Pass) -> Cells:
-        if current.phase == "predict":
-            return {}
-        key = "train/epoch_loss" if current.phase == "train" else "eval/loss"
-        key = key if current.name is None else f"{key}/{current.name}"
-        return {key: Cell(sums(2), self._pass_sums())}
+    @late
+    def on_epoch_end(self, state: State) -> None:
+        if state.phase != "predict":
+            key = "train/epoch_loss" if state.phase == "train" else "eval/loss"
+            key += "" if state.loader is None else f"/{state.loader}"
+            state.log(key, self._pass_loss, exact=True)
 
-    def _pass_sums(self) -> Tensor:
-        return torch.stack([self._pass_loss.total, self._pass_loss.weight])
-
-    def _finish(self, cells: Cells, step: int) -> Row:
-        values = {key: cell.values.tolist() for key, cell in cells.items()}
-        if "step" not in values:
-            return {str(key): total / weight for key, (total, weight) in values.items() if weight}
-        total, divisor, weight, entries = values["step"]
-        if not entries:
-            return {}
-        weight, mean_of_copies = values.get("weights", (weight, weight))
-        if abs(weight - mean_of_copies) > 1e-9 * weight:
-            raise RuntimeError(
-                f"Ranks that split the model between them gave different weights in step {step}, "
-                "so they do not see the same batch. Pass the ranks that see different batches, "
-                "and whose gradients are averaged, as data_parallel_group=."
-            )
-        loss = {"train/loss": total / divisor} if weight else {}
-        return loss | {"train/weight": weight}
+    def _add_microbatch(self, state: State) -> None:
+        microbatch, loss = state.progress.microbatch, self._pass_loss
+        if microbatch is not None and microbatch.entry is not None:
+            if state.progress.may_skip and self._before_step is None and state.phase == "train":
+                self._before_step = torch.stack([loss.total, loss.weight])
+            fields = microbatch.entry.unbind()
+            loss.update(fields[TOTAL], fields[DIVISOR])

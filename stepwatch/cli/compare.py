@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from stepwatch.cli.differences import Differences, Tolerance, pair_steps
@@ -34,33 +35,20 @@ def add_command(commands: argparse._SubParsersAction) -> None:
         epilog="Exit code: 0 if the runs agree, 1 if they differ, 2 for unusable input.",
     )
     parser.set_defaults(execute=compare)
-    parser.add_argument("run", type=Path, metavar="RUN.jsonl", help="the log to check")
-    parser.add_argument("golden", type=Path, metavar="GOLDEN.jsonl", help="the log to trust")
-    parser.add_argument(
-        "--rtol", type=_bound, default=1e-6, help="relative tolerance (default: %(default)s)"
-    )
-    parser.add_argument("--atol", type=_bound, default=0.0, help="absolute tolerance (default: 0)")
-    parser.add_argument(
-        "--tolerance",
-        type=_tolerance_rule,
-        action="append",
-        default=[],
-        metavar="GLOB=RTOL[:ATOL]",
-        help="tolerance of the matching keys; the last match wins",
-    )
-    for option, purpose in [
-        ("--only", "compare just the matching keys"),
-        ("--include", "also compare these keys: memory/* and throughput/* are left out otherwise"),
-        ("--ignore", "leave out the matching keys"),
-    ]:
-        parser.add_argument(option, action="append", default=[], metavar="GLOB", help=purpose)
-    parser.add_argument(
-        "--steps",
-        type=_step_range,
-        default=":",
-        metavar="FIRST:LAST",
-        help="compare just these steps, both ends included; either may be left out",
-    )
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN.jsonl", help="the log to check")
+    add("golden", type=Path, metavar="GOLDEN.jsonl", help="the log to trust")
+    add("--rtol", type=_bound, default=1e-6, help="relative tolerance (default: %(default)s)")
+    add("--atol", type=_bound, default=0.0, help="absolute tolerance (default: 0)")
+    repeated = partial(add, action="append", default=[], metavar="GLOB")
+    purpose = "tolerance of the matching keys; the last match wins"
+    repeated("--tolerance", type=_tolerance_rule, metavar="GLOB=RTOL[:ATOL]", help=purpose)
+    repeated("--only", help="compare just the matching keys")
+    purpose = "also compare these keys: memory/* and throughput/* are left out otherwise"
+    repeated("--include", help=purpose)
+    repeated("--ignore", help="leave out the matching keys")
+    purpose = "compare just these steps, both ends included; either may be left out"
+    add("--steps", type=_step_range, default=":", metavar="FIRST:LAST", help=purpose)
 
 
 def compare(args: argparse.Namespace) -> int:
@@ -71,13 +59,11 @@ def compare(args: argparse.Namespace) -> int:
             raise InputError(f"{args.run} is the golden file itself. Give two different logs.")
         keys = run.keys | golden.keys
         _check_patterns(args, keys)
-        differences = Differences(
-            {key: _tolerance_of(key, args) for key in keys if _is_compared(key, args)}
-        )
+        compared = [key for key in keys if _is_compared(key, args)]
+        differences = Differences({key: _tolerance_of(key, args) for key in compared})
         total = max(run.step_count, golden.step_count)
-        for step, *values in with_progress(
-            pair_steps(run, golden), "comparing", lambda done: done / total
-        ):
+        pairs = with_progress(pair_steps(run, golden), "comparing", lambda done: done / total)
+        for step, *values in pairs:
             if step in args.steps:
                 differences.add(step, *values)
 
@@ -115,11 +101,8 @@ def _tolerance_of(key: str, args: argparse.Namespace) -> Tolerance:
 def _check_patterns(args: argparse.Namespace, keys: set[str]) -> None:
     """Refuse a pattern that has no effect, because the check would be weaker than it looks."""
     tolerated = [pattern for pattern, _, _ in args.tolerance]
-    for option, patterns in [
-        ("--only", args.only),
-        ("--include", args.include),
-        ("--tolerance", tolerated),
-    ]:
+    given = {"--only": args.only, "--include": args.include, "--tolerance": tolerated}
+    for option, patterns in given.items():
         for pattern in patterns:
             matching = [key for key in keys if _matches(key, [pattern])]
             if not matching:

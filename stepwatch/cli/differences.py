@@ -34,8 +34,7 @@ class Tolerance:
 def pair_steps(run: Iterable[Row], golden: Iterable[Row]) -> Iterator[tuple[int, Values, Values]]:
     """Yield each step of either log, with the values of both: none where a log lacks the step."""
     rows = heapq.merge(
-        ((step, 0, values) for step, values in run),
-        ((step, 1, values) for step, values in golden),
+        ((step, 0, values) for step, values in run), ((step, 1, values) for step, values in golden)
     )
     for step, rows_of_step in groupby(rows, itemgetter(0)):
         by_side = {side: values for _, side, values in rows_of_step}

@@ -1,18 +1,18 @@
 """What autograd knows of a tensor, and of the backward pass that is running."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
 from torch import _C, Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from stepwatch.compat.ops import compiled_only_inline
 
 BACKWARD_ENTRY = "_engine_run_backward"  # The function of `torch.autograd` that starts a pass.
 
 backward_id = _C._current_graph_task_id  # It is -1 outside a backward pass.
-backward_has_no_inputs = torch.autograd._is_checkpoint_valid
 queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 running_node: Callable[[], Any] = _C._current_autograd_node
 next_node_number = torch.autograd._get_sequence_nr
@@ -23,14 +23,33 @@ is_forward_grad_enabled = _C._is_fwd_grad_enabled
 in_func_transform = _C._are_functorch_transforms_active
 
 
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
 @compiled_only_inline
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def backward_reaches(leaves: Iterable[Tensor]) -> bool:
-    """Raises a `RuntimeError` for the inputs of `autograd.grad()`."""
-    # Compiled code asks from an operator, which runs below autograd.
-    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False):
-        nodes = (torch.autograd.graph.get_gradient_edge(leaf).node for leaf in leaves)
-        return any(map(_C._will_engine_execute_node, nodes))
+def nodes_behind(*roots: Any, short_of: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """Walk an autograd graph back from `roots`, nearest first."""
+    nodes, seen = list(roots), {None}
+    for node in nodes:
+        if node not in seen and not short_of(node):
+            seen.add(node)
+            yield node
+            nodes += [earlier for earlier, _ in node.next_functions]
+
+
+def backward_accumulates(parameters: Iterable[Tensor]) -> bool:
+    """Tell `backward()` from `autograd.grad()`, which leaves `.grad` alone."""
+    if torch.autograd._is_checkpoint_valid():  # A backward pass with no `inputs`.
+        return True
+    try:
+        # Compiled code asks from an operator, which runs below autograd.
+        with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False):
+            nodes = (get_gradient_edge(p).node for p in parameters if p.requires_grad)
+            return any(map(_C._will_engine_execute_node, nodes))
+    except RuntimeError:  # It is refused for the inputs of autograd.grad().
+        return False

@@ -7,6 +7,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -28,7 +29,7 @@ def timeouts_of(group: Any) -> Iterator[timedelta]:
 
 def collectives_begun() -> dict[str, int]:
     """Return the count of each process group, by name. It exchanges nothing, and never waits."""
-    counts = {}
+    counts: dict[str, int] = {}
     if dist.is_available() and dist.is_initialized():
         for group, name in list(dist.distributed_c10d._world.pg_names.items()):
             with suppress(RuntimeError):  # Not every backend counts.
@@ -47,10 +48,6 @@ def split_like(dtensor: Any, whole: Tensor, dims: set[int]) -> Tensor:
         if getattr(each, "dim", None) in dims:
             whole = each._split_tensor(whole, parts, with_padding=False)[0][own]
     return whole
-
-
-def has_communication_hook(module: nn.Module) -> bool:
-    return bool(vars(module).get("_comm_hooks"))
 
 
 def is_fsdp1(module: nn.Module) -> bool:
@@ -74,9 +71,8 @@ def fsdp1_replica_group(module: nn.Module) -> Any:
 def fsdp1_parameters(handle: Any) -> Iterator[tuple[list[Any], tuple[int, ...], Any, Any]]:
     """Yield each one's uses, shape and shard, and with `use_orig_params` the parameter itself."""
     flat = handle.flat_param
-    for index, (info, shard) in enumerate(
-        zip(flat._param_infos, flat._shard_param_infos, strict=True)
-    ):
+    infos = zip(flat._param_infos, flat._shard_param_infos, strict=True)
+    for index, (info, shard) in enumerate(infos):
         uses = [info] + [
             shared
             for shared in flat._shared_param_infos
@@ -96,8 +92,15 @@ def fsdp2_groups(module: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
-def fsdp2_precision(module: Any) -> Any:
-    return module._get_fsdp_state()._mp_policy
+def may_narrow_to_fp16(module: Any) -> bool:
+    """Whether a DDP or FSDP wrapper may compute or send gradients in fp16."""
+    policy = None
+    if is_fsdp2(module):
+        policy = module._get_fsdp_state()._mp_policy
+    elif is_fsdp1(module):
+        policy = module.mixed_precision
+    dtypes = [getattr(policy, name, None) for name in ("param_dtype", "reduce_dtype")]
+    return torch.float16 in dtypes or bool(vars(module).get("_comm_hooks"))
 
 
 def stage_class() -> type | None:

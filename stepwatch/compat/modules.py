@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-METRIC_CACHES = ("_update_count", "_computed", "_state_is_copy")
 # The names under which wrappers register the module that they wrap.
 WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -30,6 +29,12 @@ def was_traced(module: nn.Module) -> bool:
     """The compiler marks the parameters of each module that it meets."""
     marked = [hasattr(p, "_dynamo_static_input_type") for p in module.parameters()]
     return bool(marked) and all(marked)
+
+
+def overflow_flags(scaler: GradScaler, optimizers: list[Optimizer]) -> list[Tensor]:
+    """Return the flags by which the scaler will decide to skip the step."""
+    states = (scaler._per_optimizer_states.get(id(each)) for each in optimizers)
+    return [flag for state in states if state for flag in state["found_inf_per_device"].values()]
 
 
 def takes_step_hooks(optimizer: object) -> bool:

@@ -44,21 +44,18 @@ def ordered_op(name: str) -> Callable[[Callable[..., None]], Any]:
     return register
 
 
-def compiled_only_inline(function: Function) -> Function:
+def compiled_only_inline(function: Function, callees: Any = _FrameAction.SKIP) -> Function:
     """Compile a function as part of a compiled caller, and never as a frame of its own.
 
     One hook serves all modules, so as a frame it would soon reach the limit on recompilations.
     """
-    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-    set_code_exec_strategy(function.__code__, skip)
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, callees))
     return function
 
 
 def never_a_frame(function: Function) -> Function:
     """Like `compiled_only_inline`, but what the function calls is compiled as it was before."""
-    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
-    set_code_exec_strategy(function.__code__, skip)
-    return function
+    return compiled_only_inline(function, _FrameAction.DEFAULT)
 
 
 def accept_dtensors(name: str) -> None:
@@ -90,6 +87,5 @@ def rebuilt(tensor: Tensor, layout: str, shape: list[int]) -> Tensor:
 
     key, placements = pickle.loads(bytes.fromhex(layout))
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(
-        tensor, _meshes[key], placements, shape=torch.Size(shape), stride=stride
-    )
+    mesh, size = _meshes[key], torch.Size(shape)
+    return DTensor.from_local(tensor, mesh, placements, shape=size, stride=stride)

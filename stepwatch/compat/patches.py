@@ -9,6 +9,16 @@ from typing import Any
 from stepwatch.compat.ops import never_a_frame
 
 
+def before_method(cleanup: ExitStack, owner: object, name: str, action: Callable[[], Any]) -> None:
+    """Call `action` ahead of each `owner.name(...)` until `cleanup` closes."""
+
+    def wrapper(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        action()
+        return method(*args, **kwargs)
+
+    wrap_method(cleanup, owner, name, wrapper)
+
+
 def wrap_method(cleanup: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Route `owner.name(...)` through `wrapper(original, ...)` until `cleanup` closes."""
     original = getattr(owner, name, None)

@@ -1,4 +1,4 @@
-"""Private operations on tensors, and the modes that see operations."""
+"""Private operations on tensors, the modes that see them, and devices that lack float64."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -39,3 +39,23 @@ def outside_selective_checkpoint() -> AbstractContextManager[Any]:
     mode = _python_dispatch._get_current_dispatch_mode()
     caching = isinstance(mode, checkpoint._CachingTorchDispatchMode)
     return _python_dispatch._pop_mode_temporarily() if caching else nullcontext()
+
+
+def wide_device(device: torch.device) -> torch.device:
+    """Return the device on which to keep float64 values about tensors on `device`."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def on_wide_device(tensor: Tensor) -> Tensor:
+    """Return the tensor detached, on a device that has float64."""
+    return tensor.detach().cpu() if tensor.is_mps else tensor.detach()
+
+
+def at_least_single(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Return a detached float64 copy, or a complex128 one."""
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return on_wide_device(tensor).to(wide, copy=True)

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import TreeSpec as TreeSpec
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import (
+    TreeSpec as TreeSpec,
+    tree_flatten,
+    tree_leaves as tree_leaves,
+    tree_unflatten,
+)
 
 
 def map_tensors(

@@ -18,7 +18,9 @@ def as_names(name: str, given: Any) -> tuple[str, ...]:
     return tuple(sorted(set(names)))
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: Any, default: float | None = None) -> float:
+    if value is None and default is not None:
+        return default
     message = f"{name} must be a number above 0, not {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(message)

@@ -1,24 +1,12 @@
 """The class that users subclass."""
 
 import difflib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from stepwatch.core.progress import Event
 from stepwatch.core.schedule import At, Every, Schedule
-from stepwatch.core.state import State
-
-Row = dict[str, float]
-
-HOOKS = (
-    "on_train_start",
-    "on_train_end",
-    "on_epoch_start",
-    "on_epoch_end",
-    "on_microbatch_end",
-    "on_gradients_ready",
-    "on_train_step_end",
-    "on_report",
-    "on_exception",
-)
+from stepwatch.core.state import Row, State
 
 # What each host first asks of its own callbacks, and how to give it ours instead.
 _HOST_PROBES = {
@@ -26,6 +14,36 @@ _HOST_PROBES = {
     ("on_train_epoch_start", "on_eval_start", "on_predict_start"): "callbacks=[TNTAdapter([{}])]",
     ("on_init_end", "on_train_begin"): "TransformersAdapter([{}]).attach(trainer)",
 }
+
+
+class Declaration(NamedTuple):
+    """What the run has to know of a callback before it starts.
+
+    Attributes:
+        name: Tells it from the others in a checkpoint. By default, the name of its class.
+        settings: What all ranks must agree on, or `None` if they need not all have it.
+        keys: Those that it logs, as far as they are known, so that a clash shows at once.
+        reads: `"gradients"` makes clipping before they are ready an error, and `"outputs"` has
+            them kept. A managed hook in which they can be read implies it.
+        skips_steps: Whether it may call `skip_step`. A call in one of its methods implies it.
+        not_capturable: Why a graph cannot hold its part of a step, and what to use instead.
+        replicated: Whether its `state_dict` follows from the rows, and is that of every rank.
+        starts_early: Whether its unmanaged hooks also follow the host's setup, before the run.
+
+    Example:
+        >>> class Named(Callback):
+        ...     def declare(self):
+        ...         return Declaration(name="accuracy", keys=["accuracy"])
+    """
+
+    name: str | None = None
+    settings: str | None = None
+    keys: Collection[str] = ()
+    reads: Collection[str] = ()
+    skips_steps: bool = False
+    not_capturable: str | None = None
+    replicated: bool = False
+    starts_early: bool = False
 
 
 class Callback:
@@ -74,6 +92,16 @@ class Callback:
             inherited = getattr(super(), "__getattr__", None)
             return inherited(name) if inherited else object.__getattribute__(self, name)
 
+    def declare(self) -> Declaration:
+        """Say what does not follow from the hooks."""
+        return Declaration()
+
+    def on_run_start(self, state: State) -> None:
+        """Before any run, also one that only evaluates, and before `load_state_dict`."""
+
+    def on_run_end(self, state: State) -> None:
+        """After the last rows of a run that did not fail."""
+
     def on_train_start(self, state: State) -> None:
         """Before the first epoch of a training run, or of its resumption."""
 
@@ -86,6 +114,9 @@ class Callback:
     def on_epoch_end(self, state: State) -> None:
         """After each pass over a loader, in any phase."""
 
+    def on_microbatch_start(self, state: State) -> None:
+        """After the loader gave a batch and before its forward pass, in any phase."""
+
     def on_microbatch_end(self, state: State) -> None:
         """After each microbatch, in any phase. May run inside a captured graph."""
 
@@ -94,6 +125,15 @@ class Callback:
 
     def on_train_step_end(self, state: State) -> None:
         """Once a step, after the optimizer. The gradients may be gone."""
+
+    def on_checkpoint(self, state: State) -> None:
+        """Before the callbacks' state is taken for a checkpoint."""
+
+    def on_progress(self, state: State, event: Event) -> None:
+        """At the points that have no hook of their own, such as the wait for a batch."""
+
+    def on_before_report(self, state: State, rows: list[Row]) -> None:
+        """At a report, before the sinks get the rows. It may add keys, the same on every rank."""
 
     def on_report(self, state: State, rows: list[Row]) -> None:
         """At a report, with the same rows on every rank."""
@@ -107,3 +147,6 @@ class Callback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back what `state_dict` returned, before `on_train_start`."""
+
+
+HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))

@@ -2,17 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from stepwatch.core.schedule import Schedule
-from stepwatch.graphs.recorded import RecordedGraph
-
-if TYPE_CHECKING:
-    from stepwatch.core.callback import Callback
-    from stepwatch.metrics.pieces import Piece
+from stepwatch.metrics.pieces import Piece
 
 
 class Capture:
@@ -24,11 +20,13 @@ class Capture:
         queues: Where watchers keep pieces from a backward pass until the gradients are ready.
     """
 
+    on_cpu: ClassVar[bool] = False  # Set by the stand-in for a CUDA graph, while it captures.
+
     def __init__(self, device: torch.device) -> None:
         self.armed = False
-        self.call_hook: Callable[[Callback, str], None] | None = None
+        self.call_hook: Callable[..., Any] | None = None
         self.queues: list[list[Piece]] = []
-        self._device, self._on_cuda = device, device.type == "cuda"
+        self.device, self._on_cuda = device, device.type == "cuda"
         self._flags: dict[Schedule, Tensor] = {}
         self._gates: dict[Schedule, Tensor] = {}
         self._gated = False
@@ -38,7 +36,7 @@ class Capture:
     def active(self) -> bool:
         """Whether a graph is being captured at this moment."""
         on_cuda = self._on_cuda and torch.cuda.is_current_stream_capturing()
-        return on_cuda or RecordedGraph.in_capture
+        return on_cuda or Capture.on_cpu
 
     @property
     def in_region(self) -> bool:
@@ -93,4 +91,4 @@ class Capture:
             self._gated = False
 
     def _new_flag(self) -> Tensor:
-        return torch.zeros((), dtype=torch.bool, device=self._device)
+        return torch.zeros((), dtype=torch.bool, device=self.device)

@@ -1,6 +1,14 @@
-"""The errors that stop a run."""
+"""The errors that stop a run, and the wording that messages share."""
 
+import difflib
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+DEEPSPEED = (
+    "stepwatch does not support DeepSpeed: it scales, partitions and clips gradients in its own "
+    "engine, where they can be neither corrected nor measured. Use DDP or FSDP."
+)
 
 
 class GuardError(RuntimeError):
@@ -41,9 +49,41 @@ class RankMismatchError(GuardError):
     """The ranks are set up differently, or have reached different points of the run."""
 
 
+class CaptureError(RuntimeError):
+    """A replay would not do what the code does."""
+
+
+class WarnOnce:
+    """Warns, unless it has given this warning, or one on this topic."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, *, topic: str | None = None, stacklevel: int = 2) -> None:
+        if (topic := topic or message) not in self._topics:
+            self._topics.add(topic)
+            warnings.warn(message, stacklevel=stacklevel)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
 def name_ranks(ranks: list[int]) -> str:
     """Return "rank 1", or "ranks 1, 2 and 5"."""
     return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+
+
+def ranks_by(values: Mapping[int, Any]) -> dict[Any, list[int]]:
+    """Return the ranks that have each value."""
+    ranks: dict[Any, list[int]] = {}
+    for rank, value in values.items():
+        ranks.setdefault(value, []).append(rank)
+    return ranks
 
 
 def name_loader(phase: str, name: str | None) -> str:
@@ -51,9 +91,14 @@ def name_loader(phase: str, name: str | None) -> str:
     return f"{phase} loader" + (f" {name!r}" if name else "")
 
 
-def listed(items: list[Any], most: int = 8) -> str:
+def nearest(word: str, names: Iterable[str]) -> str:
+    """List the few names that are most like `word`."""
+    return ", ".join(difflib.get_close_matches(word, sorted(filter(None, names)), 4, 0)) or "(none)"
+
+
+def listed(items: list[Any], most: int = 8, word: str = "and") -> str:
     """Join items into a phrase, cut short after `most`."""
     words = [str(item) for item in items[:most]]
     if len(items) > most:
         words.append(f"{len(items) - most} more")
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return f" {word} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

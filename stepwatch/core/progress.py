@@ -1,16 +1,34 @@
-"""Where a run is: its passes over loaders, and their microbatches."""
+"""Where a run is: its steps, its passes over loaders, and their microbatches."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from stepwatch.loss.call import Call
-    from stepwatch.run.reports.logbook import Logbook
+from torch.optim import Optimizer
 
 Phase = Literal["train", "eval", "predict"]
+
+# The fields of an entry: the float64 vector that says what a microbatch adds to a step's loss. The
+# mean loss is TOTAL / DIVISOR. INCOMING is the gradient that reached the loss, over the one that
+# should have. That is 1, so in a sum of entries it tells how many there were.
+FIELDS = 4
+TOTAL, DIVISOR, WEIGHT, INCOMING = range(FIELDS)
+
+
+class Event(NamedTuple):
+    """What `on_progress` is told of."""
+
+    name: str
+    detail: Any = None
+
+
+class Plan(NamedTuple):
+    """The host's `max_steps` and how far it got, both as the host counts steps."""
+
+    planned: int
+    done: int
+    stopped_on_purpose: bool
 
 
 @dataclass
@@ -35,7 +53,7 @@ class Microbatch:
     loss_is_guess: bool = False
     entry: Tensor | None = None
     dtype: torch.dtype = torch.float32
-    calls: list["Call"] = field(default_factory=list)
+    calls: list[Any] = field(default_factory=list)
     marks: int = 0
     begun: bool = False
     backward: bool = False
@@ -47,7 +65,7 @@ class Microbatch:
         return self.begun or given or bool(self.calls)
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     """One pass over a loader.
 
@@ -62,7 +80,6 @@ class Pass:
     phase: Phase
     loader: Any
     name: str | None
-    logbook: "Logbook"
     earlier: int = 0
     follows_resume: bool = False
     abandoned: bool = False
@@ -70,9 +87,79 @@ class Pass:
     microbatches: int = 0
     microbatch: Microbatch | None = None
 
+
+def length_of(items: Any) -> int | None:
+    """A wrapper may have `__len__` although what it wraps has no length."""
+    try:
+        return len(items)
+    except (TypeError, RuntimeError, ValueError):
+        return None
+
+
+class Progress:
+    """Where the run is. Only the run changes it.
+
+    Attributes:
+        training: False for a run that only evaluates or predicts.
+        steps: How many steps are finished.
+        epochs: How many training epochs have begun.
+        passes: Those that are open. An evaluation may be inside a training pass.
+        microbatches: How many the step in progress has begun.
+        last_backward: The id of the latest backward pass, or -1.
+        ready: Whether the step's gradients are final.
+        stepped: The optimizers that have stepped in it, or were skipped by the scaler.
+        may_skip: Whether any callback is in a position to call `skip_step`.
+        skipped: The steps of this run for which one did.
+        idle: At the end: whether the host may have taken no step, because it was told to.
+        plan: At the end, if the host was given a number of steps to run.
+    """
+
+    def __init__(self, optimizers: list[Optimizer], *, training: bool) -> None:
+        self.optimizers, self.training = optimizers, training
+        self.steps = self.epochs = self.microbatches = 0
+        self.passes: list[Pass] = []
+        self.last_phase: Phase = "train" if training else "eval"
+        self.last_backward = -1
+        self.ready = self.may_skip = self.idle = self.closed = False
+        self.stepped: list[Optimizer] = []
+        self.skipped: set[int] = set()
+        self.plan: Plan | None = None
+
     @property
-    def length(self) -> int | None:
-        try:
-            return len(self.loader)
-        except (TypeError, NotImplementedError, RuntimeError, ValueError):
-            return None
+    def phase(self) -> Phase:
+        if self.passes:
+            return self.passes[-1].phase
+        return "train" if self.training else self.last_phase
+
+    @property
+    def microbatch(self) -> Microbatch | None:
+        return self.passes[-1].microbatch if self.passes else None
+
+    @property
+    def step(self) -> int:
+        """The step in progress, from 1. Between steps, the last finished one."""
+        begun = self.microbatch is not None and self.microbatches > 0
+        return self.steps + (self.phase == "train" and (self.ready or begun))
+
+    @property
+    def measuring(self) -> bool:
+        """Whether a forward or backward pass at this moment is part of a training step."""
+        microbatch = self.microbatch
+        return microbatch is not None and not microbatch.ended and self.phase == "train"
+
+    @property
+    def all_stepped(self) -> bool:
+        return self.ready and len(self.stepped) == len(self.optimizers)
+
+    @property
+    def skipping(self) -> bool:
+        return self.steps + 1 in self.skipped
+
+    @property
+    def pending_training(self) -> Pass | None:
+        """The pass with a batch yet to be trained on: loops may evaluate or save at their top."""
+        for current in self.passes:
+            given = current.microbatch
+            if current.phase == "train" and given and not (given.begun or given.ended):
+                return current
+        return None

@@ -47,15 +47,15 @@ def is_unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none"))
 
 
-def at_least_one(name: str, value: Any) -> int:
+def at_least_one(name: str, value: Any, least: int = 1) -> int:
     """Return `value` as a whole number, or raise an error that names the argument."""
-    message = f"{name} must be a whole number of 1 or more, not {value!r}."
+    message = f"{name} must be a whole number of {least} or more, not {value!r}."
     if isinstance(value, bool):
         raise TypeError(message)
     try:
         number = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError) as error:
         raise type(error)(message) from None
-    if number < 1:
+    if number < least:
         raise ValueError(message)
     return number

@@ -1,76 +1,120 @@
 """What a hook gets to see of the run."""
 
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
-from stepwatch.core.progress import Phase
-from stepwatch.loss.entry import DIVISOR, TOTAL, WEIGHT
+from stepwatch.core.capture import Capture
+from stepwatch.core.progress import DIVISOR, TOTAL, WEIGHT, Phase, Progress
+from stepwatch.core.schedule import Schedule
 
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+T = TypeVar("T")
+Row = dict[str, float]
+Finish = Callable[[Any, int], Any]
 
 
-class State:
+class RunScoped:
+    """Belongs to one run. In a copy or a pickle of whatever holds it, it becomes `None`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class RankGroup(Protocol):
+    """All ranks. Each must make the same calls: if they differ, all get a `RankMismatchError`."""
+
+    rank: int
+    size: int
+    store: Any  # A `torch.distributed.Store` of this run, if there are several ranks.
+
+    def gather(self, value: T, purpose: str = ...) -> list[T]:
+        """Return each rank's `value`, which may be anything small that can be pickled."""
+
+    def meet(self, purpose: str, *numbers: int) -> list[list[int]]:
+        """The same for up to four whole numbers, in one collective."""
+
+
+class State(RunScoped, ABC):
     """A read-only view of the run, which every hook is given.
+
+    Attributes:
+        model: The user's model, without what DDP or `torch.compile` wrap around it.
+        wrapped_model: The model with those wrappers.
+        device: Where accumulators are kept.
+        main_device: Where the training runs. It is `device`, unless it lacks float64.
+        scaler: The `GradScaler`, if one is enabled.
+        callbacks: All of the run's.
+        inventory: The modules and parameters of all ranks, and this rank's shards of them.
+        losses: The sums of the step's loss, and the scaling of its gradients.
+        cleanup: Is closed when the run ends, however it ends.
 
     Example:
         >>> def on_microbatch_end(self, state):
         ...     state.log(f"{state.phase}/rows", len(state.batch))
     """
 
-    __slots__ = ("_run",)
+    model: nn.Module
+    wrapped_model: nn.Module
+    device: torch.device
+    main_device: torch.device
+    scaler: GradScaler | None
+    callbacks: Sequence[Any]
+    ranks: RankGroup
+    progress: Progress
+    graph: Capture
+    inventory: Any
+    losses: Any
+    cleanup: ExitStack
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"state.{name} cannot be set. Keep it on your callback.")
 
     @property
     def step(self) -> int:
         """The optimizer step in progress, from 1. Between steps, the last finished one."""
-        return self._run.step + self._run.in_step
+        return self.progress.step
 
     @property
     def epoch(self) -> int:
         """The training epoch, from 1."""
-        return max(self._run.epoch, 1)
+        return max(self.progress.epochs, 1)
 
     @property
     def phase(self) -> Phase:
         """One of "train", "eval" and "predict"."""
-        return self._run.phase
-
-    @property
-    def model(self) -> nn.Module:
-        """The user's model, without what DDP or `torch.compile` wrap around it."""
-        return self._run.model
+        return self.progress.phase
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return list(self._run.setup.optimizers)
+        return list(self.progress.optimizers)
 
     @property
     def loader(self) -> str | None:
         """The loader's name, where there are several."""
-        return self._run.passes[-1].name if self._run.passes else None
+        return self.progress.passes[-1].name if self.progress.passes else None
 
     @property
     def batch(self) -> Any:
-        microbatch = self._run.microbatch
+        microbatch = self.progress.microbatch
         return microbatch.batch if microbatch else None
 
     @property
     def outputs(self) -> Any:
         """What the step function returned, or gave to `sw.record`, detached."""
-        microbatch = self._run.microbatch
+        microbatch = self.progress.microbatch
         return microbatch.outputs if microbatch else None
 
     @property
     def loss(self) -> Tensor | None:
         """The microbatch's mean loss, detached, and not divided for accumulation."""
-        microbatch = self._run.microbatch
+        microbatch = self.progress.microbatch
         if microbatch is None or microbatch.entry is None:
             return None
         total, divisor = microbatch.entry[TOTAL], microbatch.entry[DIVISOR]
@@ -79,20 +123,75 @@ class State:
     @property
     def weight(self) -> Tensor | None:
         """The microbatch's weight, as given to `weighted_loss`. A plain mean weighs 1."""
-        microbatch = self._run.microbatch
+        microbatch = self.progress.microbatch
         if microbatch is None or microbatch.entry is None:
             return None
         return microbatch.entry[WEIGHT].clone()
 
+    @property
+    @abstractmethod
+    def schedule(self) -> Schedule:
+        """The `every` and `at` of the callback whose hook is running."""
+
+    @property
+    @abstractmethod
+    def gradients(self) -> Mapping[str, Tensor]:
+        """In `on_gradients_ready`: this rank's parts. Over all ranks, each element comes once."""
+
+    @abstractmethod
     def log(
         self,
         key: str,
         value: float | Tensor | Metric | MetricCollection,
         weight: float | Tensor = 1,
+        *,
+        exact: bool = False,
+        finish: Finish | None = None,
     ) -> None:
         """Record the weighted mean of `value` over the step (in evaluation, the epoch) and ranks.
 
         A tensor with several elements gives that many values, and may have a weight for each. A
-        `Metric` is computed and reset, which must happen on all ranks, and outside graphs.
+        metric is reset, and must be logged on all ranks. An `Accumulator` is computed at the
+        report. Any other is computed now, which a graph cannot hold.
+
+        Args:
+            exact: Leave the loader's name out of the key.
+            finish: For an `Accumulator`: is called in place of its `compute`, with the merged
+                accumulator and the row's step.
         """
-        self._run.dispatcher.log(key, value, weight)
+
+    @abstractmethod
+    def watch(
+        self,
+        source: str,
+        function: Callable[[str, Tensor], None],
+        match: type[nn.Module] | str | None = None,
+        *,
+        modules: Iterable[str] | None = None,
+    ) -> Any:
+        """In `on_run_start`: have `function(name, tensor)` called for modules' training tensors.
+
+        `source` and `match` are those of `TensorStats`. `modules` names the modules outright.
+        """
+
+    @abstractmethod
+    def skip_step(self, condition: bool | Tensor = True) -> None:
+        """Drop this step's gradients on all ranks, if `condition` holds on any."""
+
+    @abstractmethod
+    def report(self) -> None:
+        """Report the finished rows now. All ranks must call it."""
+
+    @abstractmethod
+    def wind_down(self, error: BaseException, patience: float) -> None:
+        """From a thread that is about to end the process: write the rows, and tell of `error`."""
+
+    @abstractmethod
+    def warn_once(self, message: str, *, topic: str | None = None) -> None:
+        """Warn, unless this run has given this warning, or one on this topic."""
+
+
+def drop_at_end(state: State, owner: object, *attributes: str) -> None:
+    """Keep a callback from holding on to the model once the run is over."""
+    for name in attributes:
+        state.cleanup.callback(vars(owner).pop, name, None)

@@ -2,7 +2,7 @@
 
 import zlib
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,12 +13,10 @@ from stepwatch.compat.trees import local
 from stepwatch.distributed.collectives import settled, stacked_on_first, without_partials
 from stepwatch.distributed.declarations import declared
 from stepwatch.distributed.holdings import splits_of
+from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.names import SOURCES, enclosing
 from stepwatch.metrics.layouts import Layout, Owned, Replicated, Sharded
 from stepwatch.metrics.pieces import Piece, Place, as_real, fit_mask
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
 
 
 class LocalPart(NamedTuple):
@@ -36,25 +34,24 @@ class LocalPart(NamedTuple):
     split_dims: frozenset[int] = frozenset()
 
 
-def local_part(run: "Run", tensor: Tensor, source: str, module: str) -> LocalPart | None:
+def local_part(inventory: Inventory, tensor: Tensor, source: str, module: str) -> LocalPart | None:
     """Return `None` where another rank counts the same values, or they are no part of training."""
-    if run.ranks.size > 1 and in_dry_run():
+    if inventory.ranks.size > 1 and in_dry_run():
         return None
     # What is observed inside a module is observed inside those around it too.
     modules = [module] if source in SOURCES else [module, *enclosing(module)]
-    layout = declared(run.settings.layouts, *(f"{source}:{each}" for each in modules))
+    layout = declared(inventory.layouts, *(f"{source}:{each}" for each in modules))
     key = f"{source}:{module or '*'}"
     if is_dtensor(tensor):
-        counts = _mesh_counts(run, tensor.device_mesh, layout, key)  # type: ignore[attr-defined]
+        counts = _mesh_counts(inventory, tensor.device_mesh, layout, key)  # type: ignore[attr-defined]
         return _part_of_dtensor(tensor) if counts else None
-    tensor, topology = settled(tensor), run.topology
+    tensor, topology = settled(tensor), inventory.topology
     if isinstance(layout, Replicated):
         return LocalPart(tensor) if topology.leads else None
     if isinstance(layout, Owned):
-        first = layout.copies is None or layout.copies.rank() == 0
-        return LocalPart(tensor) if first else None
-    if isinstance(layout, Sharded) and run.ranks.size > 1:
-        return _declared_shard(run, tensor, layout, key)
+        return LocalPart(tensor) if layout.copies is None or layout.copies.rank() == 0 else None
+    if isinstance(layout, Sharded) and inventory.ranks.size > 1:
+        return _declared_shard(inventory, tensor, layout, key)
     if topology.copies > 1:
         raise ValueError(
             f"{key} is a plain tensor on {topology.copies} ranks that see the same batch, so it "
@@ -64,8 +61,8 @@ def local_part(run: "Run", tensor: Tensor, source: str, module: str) -> LocalPar
     return LocalPart(tensor)
 
 
-def _declared_shard(run: "Run", tensor: Tensor, layout: Sharded, key: str) -> LocalPart:
-    copies = run.topology.copies
+def _declared_shard(inventory: Inventory, tensor: Tensor, layout: Sharded, key: str) -> LocalPart:
+    copies = inventory.topology.copies
     group: Any = layout.group or dist.group.WORLD
     if group.size() < copies or (layout.group is None and group.size() != copies):
         raise ValueError(
@@ -80,9 +77,9 @@ def _declared_shard(run: "Run", tensor: Tensor, layout: Sharded, key: str) -> Lo
     return LocalPart(tensor, split_dims=dims)
 
 
-def _mesh_counts(run: "Run", mesh: Any, layout: Layout | None, key: str) -> bool:
+def _mesh_counts(inventory: Inventory, mesh: Any, layout: Layout | None, key: str) -> bool:
     """Placements say nothing of the ranks outside the mesh that see the same batch."""
-    topology = run.topology
+    topology = inventory.topology
     if mesh.get_coordinate() is None:
         return False
     if mesh.size() >= topology.copies:
@@ -115,16 +112,16 @@ def _part_of_dtensor(tensor: Any) -> LocalPart | None:
 
 
 def activation_piece(
-    run: "Run", tensor: Tensor, mask: Tensor | None, source: str, module: str, group: int
+    inventory: Inventory, tensor: Tensor, mask: Tensor | None, source: str, module: str, group: int
 ) -> Piece | None:
-    part = local_part(run, tensor, source, module)
+    part = local_part(inventory, tensor, source, module)
     if part is None:
         return None
     values = as_real(_packed(part.values) if part.values.is_nested else part.values)
     place = Place(
         columns=(module, part.columns),  # Other microbatches and ranks go on with the columns.
         share_rows=partial(stacked_on_first, part.row_groups) if part.row_groups else None,
-        salt=zlib.crc32(f"{module}/{run.ranks.rank}".encode()) << 30,
+        salt=zlib.crc32(f"{module}/{inventory.ranks.rank}".encode()) << 30,
     )
     if mask is not None:
         mask = fit_mask(_mask_of_part(local(mask), tensor), values.shape)

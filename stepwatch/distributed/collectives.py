@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepwatch.compat.tensors import widen
 from stepwatch.compat.trees import local
-from stepwatch.metrics.accumulator import widen
 from stepwatch.metrics.pieces import as_real
 
 
@@ -39,23 +39,22 @@ def without_partials(tensors: Sequence[Any]) -> list[Any]:
         chunks = settled(flat.full_tensor()).split([part.numel() for part in parts])
         for index, part, chunk in zip(indices, parts, chunks, strict=True):
             old = tensors[index]
-            placements = [Replicate() if p.is_partial() else p for p in old.placements]
             reduced[index] = DTensor.from_local(
-                chunk.view(part.shape), mesh, placements, shape=old.shape, stride=old.stride()
+                chunk.view(part.shape), mesh, _finished(old), shape=old.shape, stride=old.stride()
             )
     return reduced
 
 
 def laid_out_like(tensors: Sequence[Any], models: Sequence[Any]) -> list[Tensor]:
     """Return DTensors with no pending reduction, each split as its model is."""
+    pairs = zip(without_partials(tensors), models, strict=True)
+    return [tensor.detach().redistribute(placements=_finished(model)) for tensor, model in pairs]
+
+
+def _finished(tensor: Any) -> list[Any]:
     from torch.distributed.tensor import Replicate
 
-    return [
-        tensor.detach().redistribute(
-            placements=[Replicate() if p.is_partial() else p for p in model.placements]
-        )
-        for tensor, model in zip(without_partials(tensors), models, strict=True)
-    ]
+    return [Replicate() if each.is_partial() else each for each in tensor.placements]
 
 
 def settled(tensor: Tensor) -> Tensor:

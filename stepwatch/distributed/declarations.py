@@ -1,14 +1,17 @@
 """Looks up an adapter's `layouts=`, and checks them against the model."""
 
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from stepwatch.core.errors import nearest
 from stepwatch.distributed.names import misspelt_source
 from stepwatch.metrics.layouts import FlatShard, Layout, Tied
 
+Layouts = Mapping[str, Layout]
+Names = Collection[str]
 
-def declared(layouts: Mapping[str, Layout], *names: str) -> Layout | None:
+
+def declared(layouts: Layouts, *names: str) -> Layout | None:
     """Return the first declaration whose glob matches one of `names`."""
     for glob, layout in layouts.items():
         if any(_matches(name, glob) for name in names):
@@ -17,10 +20,7 @@ def declared(layouts: Mapping[str, Layout], *names: str) -> Layout | None:
 
 
 def check_declarations(
-    layouts: Mapping[str, Layout],
-    parameters: Collection[str],
-    originals: Collection[str],
-    modules: Collection[str],
+    layouts: Layouts, parameters: Names, originals: Names, modules: Names
 ) -> None:
     """Refuse what would have no effect. `originals` are the parameters that others may copy."""
     for glob, layout in layouts.items():
@@ -47,7 +47,7 @@ def check_declarations(
             raise ValueError(f"layouts: {glob!r} matches no module. {_nearest(module, modules)}")
 
 
-def singled_out(layouts: Mapping[str, Layout], modules: Collection[str]) -> set[str]:
+def singled_out(layouts: Layouts, modules: Collection[str]) -> set[str]:
     """Return the modules that have a declaration for activations which the whole model has not."""
     globs: Sequence[str] = [glob.partition(":")[2] for glob in layouts if ":" in glob]
     narrow = [glob for glob in globs if not _matches("", glob)]
@@ -59,5 +59,4 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def _nearest(word: str, names: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(word, sorted(filter(None, names)), 4, cutoff=0)
-    return f"The nearest names are: {', '.join(nearest) or '(none)'}."
+    return f"The nearest names are: {nearest(word, names)}."

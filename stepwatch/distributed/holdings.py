@@ -1,24 +1,17 @@
 """What part of which logical tensor each of this rank's parameters is."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwatch.compat.distributed import (
-    fsdp1_handle,
-    fsdp1_parameters,
-    is_dtensor,
-    is_flat_parameter,
-    is_fsdp1,
-    is_fsdp2,
-)
+from stepwatch.compat import distributed as compat
 from stepwatch.compat.modules import own_parameters
 from stepwatch.compat.trees import local
-from stepwatch.distributed.declarations import declared
+from stepwatch.distributed.declarations import Layouts, declared
 from stepwatch.distributed.names import NamedModule, join, named_modules
 from stepwatch.metrics.layouts import FlatShard, Layout, Owned, Sharded, Tied
 
@@ -70,46 +63,38 @@ class Holding(NamedTuple):
     parameter: Tensor
     window: slice | None = None
 
-    @property
-    def claim(self) -> Portion:
-        return self.portion
 
-
-Claim = Portion
+def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def splits_of(tensor: Any) -> Splits:
     """Describe a DTensor's local part in terms that do not depend on which mesh it is on."""
     mesh = tensor.device_mesh
     splits: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
-    for parts, index, placement in zip(
-        mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True
-    ):
+    axes = zip(mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True)
+    for parts, index, placement in axes:
         if parts > 1 and hasattr(placement, "dim"):
             splits[placement.dim].append((parts, index, getattr(placement, "split_factor", 1)))
     return tuple(map(tuple, splits))
 
 
 def find_holdings(
-    modules: Sequence[NamedModule],
-    optimizers: Sequence[Optimizer],
-    layouts: Mapping[str, Layout],
-    rank: int,
+    modules: Sequence[NamedModule], optimizers: Sequence[Optimizer], layouts: Layouts, rank: int
 ) -> list[Holding]:
-    for entry in modules:
-        for module in (*entry.wrappers, entry.module):
-            if is_fsdp2(module):
-                module.reshard()  # type: ignore[operator]  # Or it shows its gathered parameters.
+    for module in (module for entry in modules for module in entry.with_wrappers):
+        if compat.is_fsdp2(module):
+            module.reshard()  # type: ignore[operator]  # Or it shows its gathered parameters.
     holdings = [holding for entry in modules for holding in _flattened_by_fsdp1(entry, layouts)]
     taken = {id(holding.parameter) for holding in holdings}
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in _named_parameters(modules, optimizers):
-        if id(parameter) not in taken and not is_flat_parameter(parameter):
+        if id(parameter) not in taken and not compat.is_flat_parameter(parameter):
             known = aliases.setdefault(parameter, [])
             if not (known and name.startswith("optimizer.")):
                 known.append(name)
     for parameter, names in aliases.items():
-        if not is_dtensor(parameter) or parameter.device_mesh.get_coordinate() is not None:  # type: ignore[attr-defined]
+        if not compat.is_dtensor(parameter) or parameter.device_mesh.get_coordinate() is not None:  # type: ignore[attr-defined]
             holdings.append(_holding(parameter, names, declared(layouts, *names), rank))
     return holdings
 
@@ -121,7 +106,7 @@ def _named_parameters(
         for name, parameter in own_parameters(entry.module).items():
             if parameter is not None:
                 yield join(entry.name, name), parameter
-    held = (p for each in optimizers for group in each.param_groups for p in group["params"])
+    held = (parameter for optimizer in optimizers for parameter in held_by(optimizer))
     for index, parameter in enumerate(held):
         yield f"optimizer.p{index}", parameter
 
@@ -130,7 +115,7 @@ def _holding(parameter: Any, names: list[str], layout: Layout | None, rank: int)
     shape = () if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
     name, size, window, sharers = names[0], math.prod(shape), None, [rank]
     part: Splits | Flat | Along | None = None
-    if is_dtensor(parameter):
+    if compat.is_dtensor(parameter):
         _refuse_second_sharding(name, layout)
         sharers = parameter.device_mesh.mesh.flatten().tolist()
         splits = splits_of(parameter)
@@ -169,18 +154,16 @@ def _refuse_second_sharding(name: str, layout: Layout | None) -> None:
         )
 
 
-def _flattened_by_fsdp1(entry: NamedModule, layouts: Mapping[str, Layout]) -> Iterator[Holding]:
-    for wrapper in filter(is_fsdp1, entry.wrappers):
-        if (handle := fsdp1_handle(wrapper)) is None:
+def _flattened_by_fsdp1(entry: NamedModule, layouts: Layouts) -> Iterator[Holding]:
+    for wrapper in filter(compat.is_fsdp1, entry.wrappers):
+        if (handle := compat.fsdp1_handle(wrapper)) is None:
             continue
         sharers = dist.get_process_group_ranks(handle.process_group)
         paths: dict[int, list[str]] = {}
         for inner in named_modules(entry.module, entry.name):
             paths.setdefault(id(inner.module), []).append(inner.name)
-        for uses, shape, shard, original in fsdp1_parameters(handle):
-            names = tuple(
-                join(path, use.param_name) for use in uses for path in paths[id(use.module)]
-            )
+        for uses, shape, shard, original in compat.fsdp1_parameters(handle):
+            names = tuple(join(path, u.param_name) for u in uses for path in paths[id(u.module)])
             size, offset = shard.numel_in_shard or 0, shard.offset_in_shard or 0
             part = Flat(shard.intra_param_start_idx or 0)
             portion = Portion(names[0], names, None, shape, part, size)

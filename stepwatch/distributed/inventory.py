@@ -2,76 +2,114 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from stepwatch.core.errors import name_ranks
-from stepwatch.distributed.collectives import is_partial, laid_out_like, without_partials
+from stepwatch.compat.distributed import is_dtensor, is_fsdp1
+from stepwatch.core.errors import name_ranks, ranks_by
+from stepwatch.distributed.collectives import is_partial, without_partials
 from stepwatch.distributed.declarations import check_declarations, singled_out
-from stepwatch.distributed.holdings import Along, Claim, Holding, is_dtensor, is_fsdp1
-from stepwatch.distributed.names import NamedModule
-from stepwatch.distributed.pipelining import Pipelining
-from stepwatch.distributed.ranks import destroy_group, group_timeout
+from stepwatch.distributed.gradient_source import GradientSource
+from stepwatch.distributed.holdings import Along, Portion, find_holdings, held_by
+from stepwatch.distributed.names import named_modules
+from stepwatch.distributed.ranks import Ranks, destroy_group, group_timeout
 from stepwatch.distributed.shard import Shard
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.distributed.survey import survey
+from stepwatch.distributed.topology import infer_topology, wrapper_ranks
+from stepwatch.metrics.layouts import Layout
 
 Identity = tuple[str, int | None]
 
 
+@dataclass(eq=False)
 class Inventory:
-    """What the survey found.
+    """What the ranks hold, as they have told each other.
 
     Attributes:
         modules: This rank's modules.
         classes: For each module of any rank, the names of its class and that class's bases.
         aliases: For each parameter of any rank, all its names.
-        parameters: This rank's parameters.
-        shards: The same, as parts of logical tensors.
-        flattened: Whether FSDP1 manages any of them.
+        shards: This rank's parts of those. It is a new list whenever they are surveyed anew.
+        parameters: This rank's parameters, of the model and of the optimizers, each once.
+        optimized: The ids of those that an optimizer updates. It is a new set when they change.
+        unsurveyed: Those that an optimizer was given later, and that are in no shard.
+        gradient_of: Returns a parameter's gradient, wherever the host keeps it.
+        simple: Whether each shard is all of its parameter's own tensor.
+        topology: Which ranks see the same batch.
+        flattened: Whether FSDP1 manages any parameter.
         singled_out: The modules that `layouts` names for their activations.
     """
 
-    def __init__(
-        self,
-        run: "Run",
-        modules: Sequence[NamedModule],
-        holdings: Sequence[Holding],
-        claims: Sequence[list[Claim]],
-        classes: dict[str, frozenset[str]],
-    ) -> None:
-        self._run = run
-        self.modules, self.classes = modules, classes
-        self.parameters = list(dict.fromkeys(holding.parameter for holding in holdings))
+    _model: nn.Module
+    _optimizers: Sequence[Optimizer]
+    ranks: Ranks
+    layouts: Mapping[str, Layout]
+    _data_group: dist.ProcessGroup | None
+    source: GradientSource
+    _cleanup: ExitStack
+
+    def __post_init__(self) -> None:
+        self.gradient_of = self.source.read
+        self._groups: dict[tuple[int, ...], Any] = {}
+
+    def survey(self, settings: Iterable[str] = ()) -> None:
+        """Find out who holds what, and require equal `settings`. All ranks must ask."""
+        rank, layouts = self.ranks.rank, self.layouts
+        self.modules = modules = list(named_modules(self._model))
+        holdings = find_holdings(modules, self._optimizers, layouts, rank)
+        portions, self.classes = survey(self.ranks, modules, holdings, frozenset(settings))
+        data_ranks = wrapper_ranks(modules, self._data_group, self.ranks.size)
+        self.topology = infer_topology(rank, portions, holdings, data_ranks)
+        self._surveyed = dict.fromkeys(holding.parameter for holding in holdings)
         self.flattened = any(is_fsdp1(wrapper) for entry in modules for wrapper in entry.wrappers)
         self.aliases: dict[str, set[str]] = defaultdict(set)
         self._problems: dict[str, str] = {}
         self._replica_sets: dict[str, set[tuple[int, ...]]] = defaultdict(set)
-        self._groups: dict[tuple[int, ...], Any] = {}
-        self._distributed: list[Any] = [p for p in self.parameters if is_dtensor(p)]
-        self._partial = [p for p in self._distributed if is_partial(p)]
-        self._gradients: dict[Tensor, Tensor] | None = None
-        self.pipelining = Pipelining(run)
+        self.dtensors: list[Any] = [p for p in self._surveyed if is_dtensor(p)]
+        self._partial = [p for p in self.dtensors if is_partial(p)]
 
-        claims = _with_joint_owners(claims)
-        by_tensor: dict[Identity, dict[int, Claim]] = defaultdict(dict)
-        for rank, theirs in enumerate(claims):
-            for claim in theirs:
-                by_tensor[claim.name, claim.owner][rank] = claim
-                self.aliases[claim.name].update(claim.aliases)
+        portions = _with_joint_owners(portions)
+        by_tensor: dict[Identity, dict[int, Portion]] = defaultdict(dict)
+        for holder, theirs in enumerate(portions):
+            for portion in theirs:
+                by_tensor[portion.name, portion.owner][holder] = portion
+                self.aliases[portion.name].update(portion.aliases)
         resolved = {identity: self._resolve(by_rank) for identity, by_rank in by_tensor.items()}
-        rank, layouts = run.ranks.rank, run.settings.layouts
-        own = {(c.name, c.owner): held for c, held in zip(claims[rank], holdings, strict=True)}
+        own = {(p.name, p.owner): held for p, held in zip(portions[rank], holdings, strict=True)}
         self.shards = [Shard(held, *resolved[key][rank], rank) for key, held in own.items()]
 
         names = {alias for aliases in self.aliases.values() for alias in aliases}
-        originals = {claim.name for theirs in claims for claim in theirs if not claim.tied}
-        check_declarations(layouts, names, originals, classes)
-        self.singled_out = singled_out(layouts, classes)
+        originals = {portion.name for theirs in portions for portion in theirs if not portion.tied}
+        check_declarations(layouts, names, originals, self.classes)
+        self.singled_out = singled_out(layouts, self.classes)
+        self.simple = all(shard.simple for shard in self.shards)
+        self.list_parameters()
+
+    def list_parameters(self) -> None:
+        held = [parameter for optimizer in self._optimizers for parameter in held_by(optimizer)]
+        self.optimized, self._held_count = set(map(id, held)), len(held)
+        self.parameters = list(dict.fromkeys([*held, *self._surveyed]))
+        self.unsurveyed = [p for p in self.parameters if p not in self._surveyed]
+
+    def follow_optimizers(self, *, may_survey: bool) -> None:
+        """Take in groups that were added to an optimizer, and parameters that are new with them."""
+        groups = (group["params"] for each in self._optimizers for group in each.param_groups)
+        if sum(map(len, groups)) != self._held_count:
+            self.list_parameters()
+        # Their layout would take all ranks to work out, and perhaps not all have come here.
+        if self.unsurveyed and may_survey and self.ranks.size == 1:
+            self.survey()
+            self.unsurveyed = []
+
+    def trained(self, shard: Shard) -> bool:
+        """Whether its gradient is applied. With no optimizer to go by, all are."""
+        return id(shard.parameter) in self.optimized or not self.optimized
 
     def require_known_layout(self, names: Sequence[str]) -> None:
         for name in names:
@@ -88,52 +126,32 @@ class Inventory:
         for ranks in sets:
             if ranks not in self._groups:
                 self._groups[ranks] = dist.new_group(list(ranks), timeout=group_timeout())
-                self._run.cleanup.callback(destroy_group, self._groups[ranks])
-        return {ranks: self._groups[ranks] for ranks in sets if self._run.ranks.rank in ranks}
+                self._cleanup.callback(destroy_group, self._groups[ranks])
+        return {ranks: self._groups[ranks] for ranks in sets if self.ranks.rank in ranks}
 
     def reduced_parameters(self) -> dict[Tensor, Tensor]:
         """Return the values of those whose placement is `Partial`. All ranks must ask."""
         reduced = without_partials(self._partial) if self._partial else []
         return dict(zip(self._partial, reduced, strict=True))
 
-    def reduce_gradients(self) -> None:
-        """Lay out gradients like their parameters, once for all callbacks. All ranks must ask."""
-        if self._gradients is None:
-            odd = [
-                p
-                for p in self._distributed
-                if is_dtensor(p.grad) and (p.grad.placements != p.placements or is_partial(p))
-            ]
-            reduced = laid_out_like([p.grad for p in odd], odd) if odd else []
-            self._gradients = dict(zip(odd, reduced, strict=True))
-
-    def gradient(self, parameter: Tensor) -> Tensor | None:
-        """Return a parameter's gradient, as `reduce_gradients` left it."""
-        return self._gradients.get(parameter, parameter.grad) if self._gradients else parameter.grad
-
-    def forget_gradients(self) -> None:
-        self._gradients = None
-
-    def _resolve(self, claims: dict[int, Claim]) -> dict[int, tuple[Claim, int, tuple[int, ...]]]:
-        """Return each rank's claim with its global shape, its offset, and its replicas."""
-        offsets = dict.fromkeys(claims, 0)
-        placed = dict(claims)
-        for rank, claim in claims.items():
-            if isinstance(claim.part, Along):
-                dim, ranks = claim.part.dim, claim.part.ranks or tuple(claims)
-                sizes = [claims[other].shape[dim] if other in claims else 0 for other in ranks]
+    def _resolve(
+        self, portions: dict[int, Portion]
+    ) -> dict[int, tuple[Portion, int, tuple[int, ...]]]:
+        """Return each rank's portion with its global shape, its offset, and its replicas."""
+        offsets = dict.fromkeys(portions, 0)
+        placed = dict(portions)
+        for rank, portion in portions.items():
+            if isinstance(portion.part, Along):
+                dim, ranks = portion.part.dim, portion.part.ranks or tuple(portions)
+                sizes = [portions[other].shape[dim] if other in portions else 0 for other in ranks]
                 offsets[rank] = sum(sizes[: ranks.index(rank)])
-                shape = (*claim.shape[:dim], sum(sizes), *claim.shape[dim + 1 :])
-                placed[rank] = claim._replace(shape=shape, part=Along(dim, None))
-        replicas = defaultdict(list)
-        for rank, claim in placed.items():
-            replicas[claim.part, offsets[rank], claim.size].append(rank)
+                shape = (*portion.shape[:dim], sum(sizes), *portion.shape[dim + 1 :])
+                placed[rank] = portion._replace(shape=shape, part=Along(dim, None))
+        parts = {rank: (each.part, offsets[rank], each.size) for rank, each in placed.items()}
+        replicas, shapes = ranks_by(parts), ranks_by({r: each.shape for r, each in placed.items()})
 
         first = next(iter(placed.values()))
         held = sum(size for _, _, size in replicas)
-        shapes = defaultdict(list)
-        for rank, claim in placed.items():
-            shapes[claim.shape].append(rank)
         if len(shapes) > 1:
             found = (f"{shape} on {name_ranks(ranks)}" for shape, ranks in shapes.items())
             self._problems[first.name] = f"it has shape {', '.join(found)}"
@@ -144,16 +162,13 @@ class Inventory:
         for (_, _, size), holders in replicas.items():
             if size and len(holders) > 1:
                 self._replica_sets[first.name].add(tuple(holders))
-        return {
-            rank: (claim, offsets[rank], tuple(replicas[claim.part, offsets[rank], claim.size]))
-            for rank, claim in placed.items()
-        }
+        return {r: (each, offsets[r], tuple(replicas[parts[r]])) for r, each in placed.items()}
 
 
-def _with_joint_owners(claims: Sequence[list[Claim]]) -> list[list[Claim]]:
+def _with_joint_owners(portions: Sequence[list[Portion]]) -> list[list[Portion]]:
     """Give the declared copies of an owned tensor one owner."""
-    owners = [{claim.name: claim.owner for claim in theirs} for theirs in claims]
+    owners = [{portion.name: portion.owner for portion in theirs} for theirs in portions]
     return [
-        [c if c.twin is None else c._replace(owner=owners[c.twin].get(c.name)) for c in theirs]
-        for theirs in claims
+        [p if p.twin is None else p._replace(owner=owners[p.twin].get(p.name)) for p in theirs]
+        for theirs in portions
     ]

@@ -20,6 +20,10 @@ class NamedModule(NamedTuple):
     module: nn.Module
     wrappers: tuple[nn.Module, ...]  # The outermost comes first.
 
+    @property
+    def with_wrappers(self) -> tuple[nn.Module, ...]:
+        return *self.wrappers, self.module
+
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
     if isinstance(module, _DATA_PARALLEL):
@@ -64,6 +68,14 @@ def misspelt_source(name: str) -> str | None:
         if sorted(word) == sorted(source) or (close and abs(len(word) - len(source)) < 2):
             return source
     return _LONG_FORMS.get(word.removesuffix("s"))
+
+
+def check_source(source: str) -> None:
+    if meant := misspelt_source(source):
+        raise ValueError(
+            f"There is no source {source!r}. Did you mean {meant!r}? A name for sw.observe "
+            f"must differ more from those that are built in: {', '.join(SOURCES)}."
+        )
 
 
 def layer_of(name: str) -> str | None:

@@ -1,13 +1,11 @@
 """What `torch.distributed.pipelining` does behind the training loop's back."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepwatch.compat.distributed import stage_class
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
 
 
 class Pipelining:
@@ -18,11 +16,14 @@ class Pipelining:
         follows_backward: Whether gradients are watched on their way through the model.
     """
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+    def __init__(self, cleanup: ExitStack, weighs: Callable[[], bool]) -> None:
+        self._cleanup, self._weighs = cleanup, weighs
         self.divisor = 1
-        self.follows_backward = False
-        if run.ranks.size > 1 and (stage := stage_class()):
+        self.follows_backward = self._listening = False
+
+    def listen(self) -> None:
+        if not self._listening and (stage := stage_class()):
+            self._listening = True
             self._listen(stage, "scale_grads", self._on_scale)
             self._listen(stage, "backward_maybe_with_nosync", self._on_backward)
 
@@ -35,7 +36,7 @@ class Pipelining:
             return original(stage, *args, **kwargs)
 
         setattr(kind, name, method)
-        self._run.cleanup.callback(setattr, kind, name, original)
+        self._cleanup.callback(setattr, kind, name, original)
 
     def _on_scale(self, grad_scale_factor: int) -> None:
         self.divisor = grad_scale_factor
@@ -53,8 +54,3 @@ class Pipelining:
                 "weighted_loss nor output_grad can follow. Use one that keeps it whole, such as "
                 "Schedule1F1B or ScheduleInterleaved1F1B."
             )
-
-    def _weighs(self) -> bool:
-        loss, microbatch = self._run.loss, self._run.microbatch
-        called = loss.weighted or (microbatch is not None and microbatch.marks > 0)
-        return called and loss.scaling is not None

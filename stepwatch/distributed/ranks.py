@@ -3,9 +3,8 @@
 import contextlib
 import pickle
 import time
-import warnings
 import zlib
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,16 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepwatch.core.errors import GuardError, RankMismatchError, name_ranks
-from stepwatch.run import active
+from stepwatch.compat.distributed import store_of, timeouts_of
+from stepwatch.core.errors import GuardError, RankMismatchError, name_ranks, ranks_by, warn
+from stepwatch.core.progress import Progress
 
 T = TypeVar("T")
 
 _HEADER_FIELDS = 4
 _WARN_AFTER = timedelta(seconds=120)
-_CHECKPOINT_PATIENCE = 60.0
+_CALL_PATIENCE = 60.0
 _UNANIMITY_PATIENCE = 1.0
-_LAST_WORDS_PATIENCE = 5.0
+_FAILURE_PATIENCE = 5.0
 
 
 class Ranks:
@@ -32,35 +32,43 @@ class Ranks:
     The header says what the exchange is for. Ranks that come for different things therefore get an
     error, where mismatched collectives would hang or mix up values. It is on the CPU, so that a
     meeting never waits for the device.
+
+    Attributes:
+        raised: The error that a meeting has raised on all ranks, if any.
     """
 
-    def __init__(self, distributed: bool) -> None:
+    def __init__(
+        self, progress: Progress, notify: Callable[[str], None], *, distributed: bool
+    ) -> None:
+        self._progress, self._notify = progress, notify
         distributed = distributed and dist.is_available() and dist.is_initialized()
         self.size = dist.get_world_size() if distributed else 1
         self.rank = dist.get_rank() if distributed else 0
         self._tripped: GuardError | None = None
-        self._checkpoints = 0
+        self.raised: GuardError | None = None
+        self._calls: Counter[str] = Counter()
         if self.size > 1:
             self._group = dist.new_group(backend="gloo", timeout=group_timeout())
-            self.store = dist.distributed_c10d._get_process_group_store(self._group)
+            self.store = store_of(self._group)
 
     def close(self) -> None:
         if self.size > 1 and hasattr(self, "_group"):
             destroy_group(self._group)
             del self._group
 
-    def meet(self, purpose: str, *fields: int) -> list[list[int]]:
-        """Return each rank's `fields`, or raise on all ranks if a guard tripped on any of them."""
+    def meet(self, purpose: str, *numbers: int) -> list[list[int]]:
+        """Return each rank's `numbers`, or raise on all ranks if a guard tripped on any of them."""
         if self.size == 1:
-            return [list(fields)]
-        padding = [0] * (_HEADER_FIELDS - len(fields))
-        header = [zlib.crc32(purpose.encode()), self._tripped is not None, *fields, *padding]
+            return [list(numbers)]
+        padding = [0] * (_HEADER_FIELDS - len(numbers))
+        header = [zlib.crc32(purpose.encode()), self._tripped is not None, *numbers, *padding]
         headers = self.stack(torch.tensor(header, device="cpu"), purpose).tolist()
         if any(tripped or tag != header[0] for tag, tripped, *_ in headers):
-            self._raise_together(purpose)
-        return [theirs[2 : 2 + len(fields)] for theirs in headers]
+            self.raised = self._shared_error(purpose)
+            raise self.raised
+        return [theirs[2 : 2 + len(numbers)] for theirs in headers]
 
-    def gather(self, purpose: str, value: T) -> list[T]:
+    def gather(self, value: T, purpose: str = "state.ranks.gather()") -> list[T]:
         """Return each rank's `value`, in two collectives."""
         if self.size == 1:
             return [value]
@@ -71,17 +79,18 @@ class Ranks:
     def stack(self, tensor: Tensor, purpose: str = "a report") -> Tensor:
         """After a meeting: stack a CPU tensor that has the same shape on all ranks."""
         stacked = tensor.new_empty(self.size, *tensor.shape)
+        self._notify("exchange")
         work: Any = dist.all_gather(list(stacked), tensor, self._group, async_op=True)
         try:
             work.wait(_WARN_AFTER)
         except RuntimeError:
             if not work.is_completed():
-                warnings.warn(
+                warn(
                     f"Rank {self.rank} has waited {_WARN_AFTER.seconds} s for the other ranks at "
-                    f"{purpose}. If the job hangs, UnevenDataGuard and StallGuard will say why.",
-                    stacklevel=2,
+                    f"{purpose}. If the job hangs, UnevenDataGuard and StallGuard will say why."
                 )
             work.wait()
+        self._notify("exchanged")
         return stacked
 
     def add_up(self, tensor: Tensor) -> None:
@@ -108,48 +117,47 @@ class Ranks:
         if verdict == b"now":
             self.meet(moment)
 
-    def expect_everyone_to_checkpoint(self) -> None:
-        """Fail on rank 0 if it alone asks for the state, as under `if rank == 0:`."""
+    def expect_everyone(self, call: str, mend: str, *, judge: bool = True) -> None:
+        """Fail, where `judge` is true, if not all ranks make this call, as under `if rank == 0`."""
         if self.size == 1:
             return
-        self._checkpoints += 1
-        key = f"checkpoint/{self._checkpoints}"
+        self._calls[call] += 1
+        key = f"{call}/{self._calls[call]}"
         self.store.add(key, 1)
-        if self.rank == 0 and not self._poll(key, _CHECKPOINT_PATIENCE):
+        if judge and not self._poll(key, _CALL_PATIENCE):
             raise RankMismatchError(
-                f"Rank 0 asked for stepwatch's state, and after {_CHECKPOINT_PATIENCE:.0f} s not "
-                "all ranks had. Call state_dict() on every rank, then save it on one."
+                f"Rank {self.rank} {call}, and after {_CALL_PATIENCE:.0f} s not all ranks had. "
+                f"{mend}"
             )
 
-    def last_words(self, value: T) -> list[T | None]:
+    def gather_unwaited(self, value: T) -> list[T | None]:
         """In a failing run, where a collective could hang: return what ranks leave in the store."""
         heard: list[T | None] = [None] * self.size
         heard[self.rank] = value
         if self.size == 1:
             return heard
         with contextlib.suppress(RuntimeError):  # The store goes when the rank that serves it goes.
-            self.store.set(f"last/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+            self.store.set(f"last/{self.rank}", pickle.dumps(value))
             self.store.add("last/spoken", 1)
-            everyone = self._poll("last/spoken", _LAST_WORDS_PATIENCE)
+            everyone = self._poll("last/spoken", _FAILURE_PATIENCE)
             for rank in range(self.size):
                 if everyone or self.store.check([f"last/{rank}"]):
                     heard[rank] = pickle.loads(self.store.get(f"last/{rank}"))
         return heard
 
     def leave_together(self) -> None:
-        """After `last_words`: wait a little, since a launcher ends all ranks once one exits."""
+        """After `gather_unwaited`: wait a little, as a launcher ends all ranks once one exits."""
         if self.size > 1:
             with contextlib.suppress(RuntimeError):
                 self.store.add("last/left", 1)
                 spoken = self.store.add("last/spoken", 0)
-                wait_until(lambda: self.store.add("last/left", 0) >= spoken, _LAST_WORDS_PATIENCE)
+                wait_until(lambda: self.store.add("last/left", 0) >= spoken, _FAILURE_PATIENCE)
 
     def _poll(self, counter: str, patience: float) -> bool:
         return wait_until(lambda: self.store.add(counter, 0) >= self.size, patience)
 
-    def _raise_together(self, purpose: str) -> None:
-        run = active.current()
-        payload = pickle.dumps((purpose, _portable(self._tripped), run.state.step if run else 0))
+    def _shared_error(self, purpose: str) -> GuardError:
+        payload = pickle.dumps((purpose, _portable(self._tripped), self._progress.step))
         sizes = self.stack(torch.tensor([len(payload)], device="cpu")).flatten().tolist()
         reports = [pickle.loads(theirs) for theirs in self.swap_bytes(payload, sizes)]
         own, self._tripped = self._tripped, None
@@ -159,16 +167,14 @@ class Ranks:
             error = reports[first][1]
             if error.rank is None and len(tripped) < self.size:
                 error.rank = first
-            raise error.with_traceback(own.__traceback__ if own else None)
-        places = defaultdict(list)
-        for rank, (place, _, _) in enumerate(reports):
-            places[place].append(rank)
+            return error.with_traceback(own.__traceback__ if own else None)
+        places = ranks_by({rank: place for rank, (place, _, _) in enumerate(reports)})
         where = "; ".join(f"{name_ranks(ranks)} at {place}" for place, ranks in places.items())
-        raise RankMismatchError(
+        return RankMismatchError(
             f"The ranks are out of step: {where}. Give every rank the same number of training "
             "batches, and evaluate, checkpoint and log a Metric on all ranks together.",
             step=min(step for *_, step in reports),
-            places=dict(places),
+            places=places,
         )
 
 
@@ -183,12 +189,7 @@ def wait_until(condition: Callable[[], bool], patience: float, pause: float = 0.
 
 def group_timeout() -> timedelta:
     """Wait as long as the job's own group would, since a new group does not inherit that."""
-    world: Any = dist.group.WORLD
-    timeouts = [dist.distributed_c10d.default_pg_timeout]
-    for device in world._device_types:
-        with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend tells.
-            timeouts.append(world._get_backend(device).options._timeout)
-    return max(timeouts)
+    return max([dist.distributed_c10d.default_pg_timeout, *timeouts_of(dist.group.WORLD)])
 
 
 def destroy_group(group: Any) -> None:

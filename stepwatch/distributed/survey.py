@@ -1,22 +1,14 @@
 """The one exchange, at a run's start, in which ranks tell each other what they hold and watch."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
 
 from stepwatch.core.errors import RankMismatchError, name_ranks
-from stepwatch.distributed.holdings import Claim, find_holdings
-from stepwatch.distributed.inventory import Inventory
-from stepwatch.distributed.names import named_modules
-from stepwatch.distributed.topology import Topology, infer_topology, wrapper_ranks
+from stepwatch.core.state import RankGroup
+from stepwatch.distributed.holdings import Holding, Portion
+from stepwatch.distributed.names import NamedModule
 
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
-
-
-class _Answer(NamedTuple):
-    watched: frozenset[str]
-    claims: list[Claim]
-    modules: dict[str, frozenset[str]]
+Classes = dict[str, frozenset[str]]
 
 
 def class_name(kind: type) -> str:
@@ -24,30 +16,20 @@ def class_name(kind: type) -> str:
     return f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
 
 
-def survey(run: "Run") -> tuple[Inventory, Topology]:
-    settings, rank = run.settings, run.ranks.rank
-    modules = list(named_modules(run.setup.model))
-    holdings = find_holdings(modules, run.setup.optimizers, settings.layouts, rank)
-    lineages: dict[type, frozenset[str]] = {}
-    for kind in {type(entry.module) for entry in modules}:
-        lineages[kind] = frozenset(map(class_name, kind.__mro__))
-    watched = {f"{name}({c._settings()})" for name, c in run.dispatcher.built_ins.items()}
-    own = _Answer(
-        frozenset({*watched, f"report_every={settings.report_every}"}),
-        [holding.claim for holding in holdings],
-        {entry.name: lineages[type(entry.module)] for entry in modules},
-    )
-    answers = run.ranks.gather("the start of the run", own)
-    require_agreement([answer.watched for answer in answers])
-
-    claims = [answer.claims for answer in answers]
-    classes = {name: kinds for answer in answers for name, kinds in answer.modules.items()}
-    inventory = Inventory(run, modules, holdings, claims, classes)
-    data_ranks = wrapper_ranks(modules, settings.data_parallel_group, run.ranks.size)
-    return inventory, infer_topology(rank, claims, holdings, data_ranks)
+def survey(
+    ranks: RankGroup, modules: list[NamedModule], holdings: list[Holding], settings: frozenset[str]
+) -> tuple[Sequence[list[Portion]], Classes]:
+    """Return each rank's portions, and the classes of all ranks' modules."""
+    kinds = {type(entry.module) for entry in modules}
+    lineages = {kind: frozenset(map(class_name, kind.__mro__)) for kind in kinds}
+    classes = {entry.name: lineages[type(entry.module)] for entry in modules}
+    own = settings, [holding.portion for holding in holdings], classes
+    watched, portions, theirs = zip(*ranks.gather(own, "the start of the run"), strict=True)
+    require_agreement(watched)
+    return portions, {name: lineage for each in theirs for name, lineage in each.items()}
 
 
-def require_agreement(watched: list[frozenset[str]]) -> None:
+def require_agreement(watched: Sequence[frozenset[str]]) -> None:
     having = defaultdict(list)
     for rank, items in enumerate(watched):
         for item in items:

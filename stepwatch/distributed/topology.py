@@ -7,13 +7,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import nn
 
-from stepwatch.compat.distributed import (
-    fsdp1_replica_group,
-    fsdp2_groups,
-    is_dtensor,
-    is_fsdp1,
-    is_fsdp2,
-)
+from stepwatch.compat import distributed as compat
 from stepwatch.distributed.holdings import Along, Holding, Portion
 from stepwatch.distributed.names import NamedModule
 
@@ -53,7 +47,7 @@ def wrapper_ranks(
     """Return this rank's data-parallel peers, if the user or a wrapper names them."""
     if world_size == 1:
         return None
-    layers = (module for entry in modules for module in (*entry.wrappers, entry.module))
+    layers = (module for entry in modules for module in entry.with_wrappers)
     found = [ranks for module in layers for ranks in _ranks_of(module)]
     # Experts may be sharded over fewer ranks than the rest of the model.
     widest = max(found, key=lambda data: len(data.ranks), default=None)
@@ -65,26 +59,23 @@ def wrapper_ranks(
 def _ranks_of(module: Any) -> list[DataRanks]:
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return [DataRanks(dist.get_process_group_ranks(module.process_group))]
-    if is_fsdp1(module):
+    if compat.is_fsdp1(module):
         shards = dist.get_process_group_ranks(module.process_group)
-        replica_group = fsdp1_replica_group(module)
+        replica_group = compat.fsdp1_replica_group(module)
         if replica_group is None:
             return [DataRanks(shards)]
         shifts = [rank - dist.get_rank() for rank in dist.get_process_group_ranks(replica_group)]
         return [DataRanks([rank + shift for rank in shards for shift in shifts])]
-    if is_fsdp2(module):
+    if compat.is_fsdp2(module):
         return [
             DataRanks(group.mesh_info.mesh.mesh.flatten().tolist(), group.gradient_divide_factor)
-            for group in fsdp2_groups(module)
+            for group in compat.fsdp2_groups(module)
         ]
     return []
 
 
 def infer_topology(
-    rank: int,
-    portions: Sequence[list[Portion]],
-    holdings: Sequence[Holding],
-    data: DataRanks | None,
+    rank: int, portions: Sequence[list[Portion]], holdings: list[Holding], data: DataRanks | None
 ) -> Topology:
     stage = _stage_of(rank, portions)
     if data is not None:
@@ -110,7 +101,7 @@ def _stage_of(rank: int, portions: Sequence[list[Portion]]) -> set[int]:
 def _model_parallel_peers(rank: int, holdings: Sequence[Holding], stage: set[int]) -> set[int]:
     """With no wrapper, ranks that split a tensor between them are taken to see one batch."""
     candidates = [{rank}]
-    meshes = {h.parameter.device_mesh for h in holdings if is_dtensor(h.parameter)}  # type: ignore[attr-defined]
+    meshes = {h.parameter.device_mesh for h in holdings if compat.is_dtensor(h.parameter)}  # type: ignore[attr-defined]
     for mesh in meshes:
         names = mesh.mesh_dim_names or [""] * mesh.ndim
         index = tuple(

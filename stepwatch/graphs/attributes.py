@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from stepwatch.compat.modules import METRIC_CACHES
+from stepwatch.compat.metrics import CACHES
 from stepwatch.core.callback import Callback
+from stepwatch.core.hooks import Hook
+from stepwatch.core.state import RunScoped
 from stepwatch.graphs.hazards import Line
 
-_NOT_STATE = {*METRIC_CACHES, "_run"}  # The run keeps those right itself, and the last is the run.
 _DEPTH = 6
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "stepwatch", "torch", "torchmetrics"}
@@ -87,7 +88,7 @@ def snapshot(
                     visit(inner, item, holders)
         elif value is owner or not _is_opaque(value):
             for name, item in (_class_data(type(value)) | fields_of(value)).items():
-                if name not in _NOT_STATE and wanted(value, name):
+                if name not in CACHES and wanted(value, name):  # The run keeps those right.
                     visit(f"{path}.{name}", item, (*holders, (value, name)))
 
     descend(path, owner, ())
@@ -142,6 +143,14 @@ def changes(before: Snapshot, after: Snapshot) -> Iterator[tuple[str, Entry]]:
     return ((path, entry) for path, entry in after.items() if entry.differs_from(before.get(path)))
 
 
+def same_value(first: Any, second: Any) -> bool:
+    """Compare numbers and text by value, and all else by identity."""
+    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
+        return len(first) == len(second) and all(map(same_value, first, second))
+    plain = isinstance(first, numbers.Number | str) and isinstance(second, numbers.Number | str)
+    return first is second or (plain and bool(first == second))
+
+
 def names_used(owner: object, method: str) -> set[str]:
     """Return the attribute names and texts in a method, and in the owner's others that it calls."""
     return {
@@ -172,10 +181,9 @@ def _is_opaque(value: Any) -> bool:
     module = type(value).__module__
     # Of our own objects, only metrics, callbacks and sinks can hold what a user's hook changes.
     is_users = isinstance(value, nn.Module | Callback) or hasattr(type(value), "write")
-    is_machinery = module.startswith("logging") or (
-        module.startswith("stepwatch.") and not is_users
-    )
-    return is_code or is_machinery or isinstance(value, Optimizer)
+    is_ours = module.startswith("stepwatch.") and not is_users
+    is_machinery = is_ours or module.startswith("logging")
+    return is_code or is_machinery or isinstance(value, Optimizer | RunScoped)
 
 
 def _reachable_code(owner: object, method: str) -> Iterator[CodeType]:
@@ -183,6 +191,7 @@ def _reachable_code(owner: object, method: str) -> Iterator[CodeType]:
     for name in names:
         for kind in type(owner).__mro__:
             function = vars(kind).get(name)
+            function = function.function if isinstance(function, Hook) else function
             function = function.fget if isinstance(function, property) else function
             codes = [inspect.unwrap(function).__code__] if inspect.isfunction(function) else []
             for code in codes:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from stepwatch.compat.modules import own_buffers, own_modules, own_parameters
-from stepwatch.graphs.attributes import class_members, is_library
+from stepwatch.graphs.attributes import class_members, is_library, same_value
 from stepwatch.graphs.inputs import Inputs
 from stepwatch.graphs.memory import Memory, entries
 
@@ -62,7 +62,7 @@ class _Constant(NamedTuple):
     carried: bool
 
     def has_changed(self) -> bool:
-        return (value := self.read()) is not self.value and not _equal(value, self.value)
+        return (value := self.read()) is not self.value and not same_value(value, self.value)
 
 
 class Constants:
@@ -72,12 +72,7 @@ class Constants:
     """
 
     def __init__(
-        self,
-        function: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        model: nn.Module,
-        memory: Memory,
+        self, function: Any, args: Any, kwargs: Any, model: nn.Module, memory: Memory
     ) -> None:
         self._memory = memory
         self._opened: dict[int, Any] = {}
@@ -100,16 +95,14 @@ class Constants:
                 self._enter(type(each).__name__, each)
         for path, holder in list(self._passed.values()):
             fields = {*getattr(holder, "__dict__", ())}
-            fields.update(own_buffers(holder) if isinstance(holder, nn.Module) else ())
+            fields.update(own_buffers(holder).keys() if isinstance(holder, nn.Module) else ())
             fields.update(name for name, _ in class_members(type(holder)))  # Defaults and slots.
             for name in sorted(fields & self._names):
                 self._follow(path, holder, (path, name), ())
 
     def settle(self) -> str | None:
         """Drop what the capture itself changed. Return one whose next value a replay would need."""
-        own = [
-            self._found.pop(key) for key, each in list(self._found.items()) if each.has_changed()
-        ]
+        own = [self._found.pop(key) for key, one in list(self._found.items()) if one.has_changed()]
         return next((c.path for c in own if c.carried or isinstance(c.value, Number)), None)
 
     def changed(self) -> str | None:
@@ -304,10 +297,3 @@ def _attribute(holder: object, name: str) -> Any:
         return getattr(holder, name)
     except Exception:  # A configuration object may raise anything for a name that it lacks.
         return None
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
-        return len(first) == len(second) and all(map(_equal, first, second))
-    plain = isinstance(first, Number | str) and isinstance(second, Number | str)
-    return first is second or (plain and bool(first == second))

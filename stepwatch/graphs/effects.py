@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from stepwatch.compat.tensors import (
-    TorchDispatchMode,
-    declared_arguments,
-    no_torch_function,
-    storage_id,
-)
+from stepwatch.compat import tensors
+from stepwatch.compat.tensors import TorchDispatchMode, storage_id
 from stepwatch.compat.trees import local, tensors_in, tree_leaves
 from stepwatch.graphs.hazards import Line, calling_lines
 
@@ -43,7 +39,7 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         numbers = [a for a in tree_leaves((args, kwargs)) if isinstance(a, int | float | complex)]
         if func is torch.ops.aten.lift_fresh.default and args[0].is_cpu:
-            with no_torch_function():
+            with tensors.no_torch_function():
                 numbers = args[0].flatten().tolist()
         self.trace.append(Traced(f"{func}{numbers or ''}", calling_lines()))
         if _draws(func, args, kwargs):
@@ -98,7 +94,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    declared = declared_arguments(operator)
+    declared = tensors.declared_arguments(operator)
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     return {argument.name: argument.default_value for argument in declared} | given
 
@@ -114,6 +110,6 @@ def _draws(operator: Any, args: Any, kwargs: Any) -> bool:
 def _written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     if torch.Tag.inplace_view in operator.tags:
         return []
-    declared, given = declared_arguments(operator), _by_name(operator, args, kwargs)
+    declared, given = tensors.declared_arguments(operator), _by_name(operator, args, kwargs)
     written = [given[a.name] for a in declared if a.alias_info and a.alias_info.is_write]
     return list(tensors_in(written))

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from stepwatch.compat import tensors
 from stepwatch.compat.tensors import TorchDispatchMode, has_storage, storage_id
 from stepwatch.compat.trees import tensors_in
+from stepwatch.core.errors import CaptureError
 
 _MACHINERY = tuple(f"{sys.modules[name].__path__[0]}/" for name in ("torch", "stepwatch"))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -28,10 +29,6 @@ _HOST_DATA = (
 )
 _READS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
-
-
-class CaptureError(RuntimeError):
-    """A replay would not do what the code does."""
 
 
 class Line(NamedTuple):

@@ -1,29 +1,25 @@
 """Runs callbacks' hooks inside a region, and refuses those that a replay would get wrong."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from stepwatch.compat.metrics import forget_result, set_update_count
 from stepwatch.core.callback import Callback
-from stepwatch.core.state import State
+from stepwatch.core.errors import CaptureError
 from stepwatch.graphs import attributes
 from stepwatch.graphs.effects import Assignments, Traced, Tracer
-from stepwatch.graphs.hazards import (
-    CaptureError,
-    Line,
-    calling_lines,
-    refusal,
-    watching_for_hazards,
-)
+from stepwatch.graphs.hazards import Line, calling_lines, refusal, watching_for_hazards
 from stepwatch.graphs.reads import Reads
 from stepwatch.run.metric_states import metrics_of, share_group_states, tensor_states
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.run.reports.metric_values import can_wait
+from stepwatch.run.run import Run
+from stepwatch.run.state import RunState
 
 _REBINDS = (
     "rebinds {} to a new tensor, while a replay goes on with the old one. Change it in place, "
@@ -60,7 +56,10 @@ _VARIES = (
     "runs {} in one step and {} in the next, and a replay would always repeat one. Keep numbers "
     "that change in tensors, or use them in on_train_step_end"
 )
-_LOGS_METRIC = "logs a Metric. Update it here, and log it from on_train_step_end or on_epoch_end"
+_LOGS_METRIC = (
+    "logs a Metric. Update it here, and log it from on_train_step_end or on_epoch_end, or make it "
+    "an Accumulator"
+)
 
 
 class CapturedHooks:
@@ -71,18 +70,18 @@ class CapturedHooks:
         found: Why the latest warm-up step could not be replayed.
     """
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self.read_batch = False
         self.found: CaptureError | None = None
         self._rounds = 0
         self._capturing = False
         self._who = ""
-        self._traces: dict[tuple[int, str], list[Traced]] = {}
+        self._traces: dict[tuple[int, str, int], list[Traced]] = {}
         self._called: list[tuple[Callback, str]] = []
         self._updates: Counter[int] = Counter()
         self._pinned: list[tuple[Callback, Metric, dict[str, Tensor]]] = []
-        self._reads: dict[tuple[int, str], Reads] = {}
+        self._reads: dict[tuple[int, str, int], Reads] = {}
         self._older: list[attributes.Entry] = []
 
     def begin_round(self, *, capturing: bool) -> None:
@@ -93,14 +92,22 @@ class CapturedHooks:
         self._updates.clear()
         self._reads.clear()
 
-    def call(self, callback: Callback, hook: str) -> None:
-        run, key = self._run, (id(callback), hook)
+    def call(
+        self, callback: Callback, hook: str, function: Callable[..., None], arguments: Any
+    ) -> None:
+        run = self._run
+        if hook == "watch":
+            hook = getattr(function, "__name__", hook)
+        else:
+            arguments = (_WatchedState(run, self),)
+        key = id(callback), hook, sum(c is callback and h == hook for c, h in self._called)
         self._who = f"{type(callback).__name__}.{hook}"
         self._called.append((callback, hook))
         share_group_states(callback)
-        counts = [(metric, metric._update_count) for _, metric in metrics_of(callback)]
+        counts = [(metric, metric.update_count) for _, metric in metrics_of(callback)]
         before = self._state_of(callback)
-        flag, due = run.capture.flag(callback._schedule), callback._schedule.due(run.step + 1)
+        flag = run.capture.flag(callback._schedule)
+        due = callback._schedule.due(run.progress.steps + 1)
         tracer = Tracer(flag)
         if self._capturing and key not in self._reads:
             self._reads[key] = Reads(callback, hook, run.model, run.setup.optimizers)
@@ -110,18 +117,17 @@ class CapturedHooks:
             Assignments(tracer) as assignments,
             watching_for_hazards(run.device, self.report),
         ):
-            getattr(callback, hook)(_WatchedState(run, self))
+            function(*arguments)
         tracer.undo_unless_due()
         for metric, count in counts:
-            self._updates[id(metric)] += metric._update_count - count
+            self._updates[id(metric)] += metric.update_count - count
             if self._capturing or not due:
-                metric._update_count = count
+                set_update_count(metric, count)
         self._refuse_lasting_effects(tracer, assignments, scheduled=flag is not None, due=due)
-        if self._rounds > 1:  # The first step may set things up, if it is due.
+        if self._rounds > 1 or not due:  # The first step may set things up, if it is due.
             self._compare_state(before, callback, hook)
+        if self._rounds > 1:
             self._compare_trace(key, tracer.trace)
-        elif not due:
-            self._refuse_early_setup(before, callback, hook)
 
     def report(self, cause: str, lines: list[Line] | None = None) -> None:
         error = refusal(self._who, cause, calling_lines() if lines is None else lines)
@@ -150,22 +156,12 @@ class CapturedHooks:
 
     def after_replay(self) -> None:
         for callback, metric, _ in self._pinned:
-            if callback._schedule.due(self._run.step + 1):
-                metric._update_count += self._updates[id(metric)]
-                metric._computed = None
+            if callback._schedule.due(self._run.progress.steps + 1):
+                set_update_count(metric, metric.update_count + self._updates[id(metric)])
+                forget_result(metric)
 
     def _state_of(self, callback: Callback) -> attributes.Snapshot:
         return attributes.snapshot(callback) | attributes.model_snapshot(self._run.model)
-
-    def _changes(
-        self, before: attributes.Snapshot, callback: Callback
-    ) -> list[tuple[str, attributes.Entry]]:
-        # A forward pass may leave tensors on the model, as weight_norm does.
-        return [
-            (path, entry)
-            for path, entry in attributes.changes(before, self._state_of(callback))
-            if path.startswith("self") or not isinstance(entry.value, Tensor)
-        ]
 
     def _refuse_lasting_effects(
         self, tracer: Tracer, assignments: Assignments, *, scheduled: bool, due: bool
@@ -182,21 +178,19 @@ class CapturedHooks:
             self.report(cause, lines)
 
     def _compare_state(self, before: attributes.Snapshot, callback: Callback, hook: str) -> None:
-        for path, entry in self._changes(before, callback):
-            cause = _REBINDS if isinstance(entry.value, Tensor) else _PYTHON_STATE
-            self.report(cause.format(path), attributes.lines_touching(entry, callback, hook))
-            return
-
-    def _refuse_early_setup(
-        self, before: attributes.Snapshot, callback: Callback, hook: str
-    ) -> None:
-        for path, entry in self._changes(before, callback):
+        for path, entry in attributes.changes(before, self._state_of(callback)):
+            is_tensor = isinstance(entry.value, Tensor)
+            if is_tensor and not path.startswith("self"):
+                continue  # A forward pass may leave tensors on the model, as weight_norm does.
+            lines = attributes.lines_touching(entry, callback, hook)
+            if self._rounds > 1:
+                return self.report((_REBINDS if is_tensor else _PYTHON_STATE).format(path), lines)
             # A collection only finds out which of its metrics can share their state.
             if not any(isinstance(holder, MetricCollection) for holder, _ in entry.holders):
-                lines = attributes.lines_touching(entry, callback, hook)
                 raise refusal(self._who, _EARLY_SETUP.format(path), lines)
+        return None
 
-    def _compare_trace(self, key: tuple[int, str], trace: list[Traced]) -> None:
+    def _compare_trace(self, key: tuple[int, str, int], trace: list[Traced]) -> None:
         earlier, self._traces[key] = self._traces.get(key, trace), trace
         for old, new in zip_longest(earlier, trace, fillvalue=Traced("nothing", [])):
             if old.operation != new.operation:
@@ -204,12 +198,11 @@ class CapturedHooks:
                 return
 
 
-class _WatchedState(State):
-    __slots__ = ("_hooks",)
+class _WatchedState(RunState):
+    _hooks: CapturedHooks
 
-    def __init__(self, run: "Run", hooks: CapturedHooks) -> None:
-        super().__init__(run)
-        self._hooks = hooks
+    def __init__(self, run: Run, hooks: CapturedHooks) -> None:
+        vars(self).update(vars(run.state), _hooks=hooks)
 
     @property
     def step(self) -> int:
@@ -226,7 +219,7 @@ class _WatchedState(State):
         self._hooks.read_batch = True
         return super().batch
 
-    def log(self, key: str, value: Any, weight: Any = 1) -> None:
-        if isinstance(value, Metric | MetricCollection):
+    def log(self, key: str, value: Any, weight: Any = 1, **options: Any) -> None:
+        if isinstance(value, Metric | MetricCollection) and not can_wait(value):
             self._hooks.report(_LOGS_METRIC)
-        super().log(key, value, weight)
+        super().log(key, value, weight, **options)

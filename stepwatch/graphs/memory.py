@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from stepwatch.compat.modules import own_buffers, own_modules, own_parameters
 from stepwatch.compat.tensors import is_wrapper_subclass, no_torch_function
+from stepwatch.core.errors import CaptureError
 from stepwatch.graphs.attributes import contents
-from stepwatch.graphs.hazards import CaptureError
 
 _MOST_ITEMS = 10_000  # More than these are data, and would slow every replay.
 _ITERATED = nn.Sequential | nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
@@ -128,9 +128,8 @@ class Memory:
             for slot in self._slots
             if id(slot.holder) not in filled or (slot.is_state and not slot.has_changed())
         ]
-        self._columns = [
-            list(map(attrgetter(name), self._slots)) for name in ("holder", "key", "value")
-        ]
+        fields = map(attrgetter, ("holder", "key", "value"))
+        self._columns = [list(map(field, self._slots)) for field in fields]
         return next((slot.path for slot in own if slot.is_state), None)
 
     def changed(self) -> str | None:
@@ -159,9 +158,8 @@ class Memory:
         if is_wrapper_subclass(tensor):
             self._wrappers.append((path, tensor, _place(tensor)))
         elif place := _place(tensor):
-            for aspect, value in zip(
-                self._aspects, place[: 1 if address_only else None], strict=False
-            ):
+            values = place[:1] if address_only else place
+            for aspect, value in zip(self._aspects, values, strict=False):
                 aspect.paths.append(path)
                 aspect.tensors.append(tensor)
                 aspect.values.append(value)

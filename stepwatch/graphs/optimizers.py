@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stepwatch.compat.modules import skips_overflow_on_device
 from stepwatch.compat.tensors import foreach_zero_
-from stepwatch.graphs.hazards import CaptureError
+from stepwatch.core.errors import CaptureError
+from stepwatch.graphs.attributes import same_value
 
 
 def refuse_uncapturable(optimizer: Optimizer, *, scaled: bool) -> None:
@@ -69,21 +70,13 @@ class FrozenSettings:
             )
         for old, new in zip(self._groups, optimizer.param_groups, strict=True):
             for key, value in old.items():
-                if not _same(value, new.get(key)):
+                if not same_value(value, new.get(key)):
                     raise CaptureError(
                         f"{name}'s {key} has changed from {value} to {new.get(key)}, but the graph "
                         "holds the old value. Give it a tensor and change that in place, as "
                         "schedulers do with lr=torch.tensor(1e-3, device=device). Or step the "
                         "optimizer outside the graph."
                     )
-
-
-def _same(old: Any, new: Any) -> bool:
-    if old is new or isinstance(old, Tensor) or isinstance(new, Tensor):
-        return old is new
-    if isinstance(old, tuple | list) and isinstance(new, tuple | list):
-        return len(old) == len(new) and all(map(_same, old, new))
-    return bool(old == new)
 
 
 class StaticGradients:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
+from stepwatch.core.errors import CaptureError
 from stepwatch.graphs import attributes
-from stepwatch.graphs.hazards import CaptureError
 
 
 class Reads:

@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from stepwatch.compat.tensors import TorchDispatchMode, storage_id
 from stepwatch.compat.trees import map_tensors, tensors_in, tree_leaves
+from stepwatch.core.capture import Capture
 from stepwatch.graphs.hazards import calling_lines, refusal, watching_for_hazards
 
 
@@ -22,8 +23,6 @@ class _Operation(NamedTuple):
 class RecordedGraph:
     """Records operators as they run, then undoes them, since a CUDA capture runs nothing."""
 
-    in_capture = False
-
     def __init__(self) -> None:
         self._operations: list[_Operation] = []
 
@@ -33,7 +32,7 @@ class RecordedGraph:
     @contextmanager
     def capture(self) -> Iterator[None]:
         recorder, random_state = _Recorder(), torch.get_rng_state()
-        RecordedGraph.in_capture = True
+        Capture.on_cpu = True
         try:
             with (
                 torch.compiler.set_stance("force_eager"),  # Generated kernels are no operators.
@@ -42,7 +41,7 @@ class RecordedGraph:
             ):
                 yield
         finally:
-            RecordedGraph.in_capture = False
+            Capture.on_cpu = False
             recorder.undo()
             torch.set_rng_state(random_state)
         self._operations = recorder.operations

@@ -2,22 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from stepwatch.graphs.hazards import CaptureError
+from stepwatch.core.errors import CaptureError
+from stepwatch.graphs import optimizers
 from stepwatch.graphs.hooks import CapturedHooks
-from stepwatch.graphs.optimizers import (
-    FrozenSettings,
-    StaticGradients,
-    refuse_uncapturable,
-    refusing_scheduler_steps,
-)
-from stepwatch.graphs.step_state import Trail
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.graphs.step_state import StepState
+from stepwatch.run.run import Run
 
 _STEPS_SOMETIMES = (
     "The optimizer steps, or the gradients are ready, in some calls of the graphed code and not in "
@@ -33,14 +26,14 @@ class Region:
     `gradients_ready` and the optimizer's step. Enter each block inside a training `loop.epoch()`.
     """
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._hooks = CapturedHooks(run)
-        self._gradients = StaticGradients(run.gradients.parameters)
-        self._warm: Trail | None = None
+        self._gradients = optimizers.StaticGradients(run.inventory.parameters)
+        self._warm: StepState | None = None
         self._endings: set[tuple[object, ...]] = set()
-        self._captured: Trail | None = None
-        self._settings: list[FrozenSettings] = []
+        self._captured: StepState | None = None
+        self._settings: list[optimizers.FrozenSettings] = []
 
     @contextmanager
     def warmup(self) -> Iterator[None]:
@@ -51,7 +44,7 @@ class Region:
         self._hooks.begin_round(capturing=False)
         with self._gradients.warmup(), self._inside():
             yield
-        self._warm = Trail(run)
+        self._warm = StepState(run)
         self._endings.add(self._warm.ending)
 
     @contextmanager
@@ -67,16 +60,16 @@ class Region:
         self._hooks.begin_round(capturing=True)
         torch.clear_autocast_cache()  # A cast weight from outside would never be cast again.
         try:
-            with Trail(run).set_aside(batch), self._gradients.capture(), self._inside():
+            with StepState(run).set_aside(batch), self._gradients.capture(), self._inside():
                 yield
-                captured = Trail(run)
+                captured = StepState(run)
         finally:
             torch.clear_autocast_cache()
         if captured.ending not in self._endings:
             raise CaptureError(_STEPS_SOMETIMES)
         self._captured = captured
         self._hooks.after_capture()
-        self._settings = [FrozenSettings(optimizer) for optimizer in self._captured.stepped]
+        self._settings = list(map(optimizers.FrozenSettings, captured.stepped))
 
     @contextmanager
     def replay(self) -> Iterator[None]:
@@ -85,7 +78,7 @@ class Region:
         if captured is None:
             raise CaptureError("region.replay() came before region.capture().")
         self._begin()
-        if captured.ready and not Trail(run).is_blank:
+        if captured.ready and not StepState(run).is_blank:
             raise CaptureError(
                 "The graph ends the step, and cannot take in the losses, records or output "
                 "gradients that came before it. Move those into it, or keep sw.gradients_ready() "
@@ -94,55 +87,55 @@ class Region:
         for settings in self._settings:
             settings.check()
         self._hooks.before_replay()
-        self._gradients.before_replay(accumulated=run.gradients.accumulated, steps=captured.ready)
+        self._gradients.before_replay(accumulated=run.tracker.accumulated, steps=captured.ready)
         yield
         self._gradients.after_replay()
         self._hooks.after_replay()
-        captured.leave_again()
+        captured.repeat()
 
     def _begin(self) -> None:
         """Do now what the start of a backward pass would, so that no graph holds it."""
         run = self._run
         run.end_abandoned(training_too=False)
-        if run.closed or run.phase != "train" or run.microbatch is None:
+        if run.progress.closed or run.progress.phase != "train" or run.progress.microbatch is None:
             raise CaptureError(
                 "A graph of a training step needs a microbatch to count for. Warm it up, capture "
                 "it and replay it inside `for batch in loop.epoch(loader)`."
             )
         run.on_backward()
-        run.gradients.before_backward()
+        run.tracker.before_backward()
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
         run = self._run
-        position = run.step, run.microbatch, run.gradients.last_backward
-        run.gradients.resume(run.gradients.stepped, after_backward=False)
-        schedulers = refusing_scheduler_steps(run.setup.optimizers)
+        position = run.progress.steps, run.progress.microbatch, run.progress.last_backward
+        run.tracker.resume(run.progress.stepped, after_backward=False)
+        schedulers = optimizers.refusing_scheduler_steps(run.setup.optimizers)
         run.capture.call_hook = self._hooks.call
         try:
             with schedulers if self._warm is None else nullcontext():
                 yield
         finally:
             run.capture.call_hook = None
-        if run.step != position[0] or run.microbatch is not position[1]:
+        if run.progress.steps != position[0] or run.progress.microbatch is not position[1]:
             raise CaptureError(
                 "A graph can hold one item of loop.epoch() and one optimizer step at most. To "
                 "accumulate inside it, make the item a list of microbatches."
             )
-        if run.gradients.last_backward == position[2]:
+        if run.progress.last_backward == position[2]:
             raise CaptureError("The graph of a training step must hold a backward pass.")
 
     def _refuse_uncapturable(self, batch: Any) -> None:
         run = self._run
         if self._warm is None:
             raise CaptureError("Run a step under region.warmup() before region.capture().")
-        for callback in run.dispatcher.built_ins.values() if self._warm.ready else ():
-            if reason := callback._not_capturable():
-                raise CaptureError(f"{type(callback).__name__} cannot be captured: {reason}")
+        for name, declared in run.callbacks.declared.items() if self._warm.ready else ():
+            if reason := declared.not_capturable:
+                raise CaptureError(f"{name} cannot be captured: {reason}")
         if self._hooks.found is not None:
             raise self._hooks.found
         for optimizer in self._warm.stepped:
-            refuse_uncapturable(optimizer, scaled=run.gradients.scaler.enabled)
+            optimizers.refuse_uncapturable(optimizer, scaled=run.grad_scaler.enabled)
         if len(self._endings) > 1:
             raise CaptureError(_STEPS_SOMETIMES)
         if self._hooks.read_batch and batch is None:

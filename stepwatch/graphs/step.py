@@ -3,20 +3,20 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwatch.compat.autograd import version_of
+from stepwatch.core.errors import CaptureError, WarnOnce
 from stepwatch.graphs.constants import Constants
 from stepwatch.graphs.graph import Graph
-from stepwatch.graphs.hazards import CaptureError
 from stepwatch.graphs.inputs import Inputs, cloned
 from stepwatch.graphs.memory import Memory
 from stepwatch.graphs.region import Region
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.run.run import Run
 
 _MOST_CANDIDATES = 8
 
@@ -61,28 +61,25 @@ class _Candidate:
     result: Any = None
 
 
+@dataclass(eq=False)
 class GraphedStep:
     """One step function in one run. With no graph, it runs eagerly.
 
     With `regardless`, it replays even if Python values that the function reads have changed.
     """
 
-    def __init__(
-        self,
-        run: "Run",
-        function: Callable[..., Any],
-        warmup: int,
-        graph: Graph | None,
-        *,
-        regardless: bool = False,
-    ) -> None:
-        self._regardless = regardless
+    _run: Run
+    _function: Callable[..., Any]
+    _warmup: int
+    _graph: Graph | None
+    regardless: bool = False
+
+    def __post_init__(self) -> None:
         self._constants: Constants | None = None
         self._memory = Memory()
-        self._run, self._function, self._warmup, self._graph = run, function, warmup, graph
         self._candidates: list[_Candidate] = []
         self._captured: _Candidate | None = None
-        self._warned: set[str] = set()
+        self._warn_once = partial(WarnOnce(), stacklevel=5)
         self._modules: list[torch.nn.Module] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +87,7 @@ class GraphedStep:
         run.end_abandoned(training_too=False)
         if graph is None:
             return self._eagerly(_NO_CUDA, (args, kwargs))
-        if run.phase != "train":
+        if run.progress.phase != "train":
             return self._eagerly(_NOT_TRAINING, (args, kwargs))
         if self._captured is None:  # The loop may still replace some.
             self._modules = list(run.model.modules())
@@ -104,16 +101,15 @@ class GraphedStep:
                 result = self._function(*args, **kwargs)
             return cloned(result)
 
-        inputs = Inputs(
-            (args, kwargs, run.state.batch if chosen.region._hooks.read_batch else None)
-        )
+        batch = run.state.batch if chosen.region._hooks.read_batch else None
+        inputs = Inputs((args, kwargs, batch))
         signature = inputs.signature + self._modes()
         if self._captured is None:
             if not Inputs((args, kwargs)).tensors:
                 raise CaptureError(_NO_TENSORS)
             chosen.region._gradients.allocate()
             carried = None
-            if self._regardless:
+            if self.regardless:
                 self._capture(chosen, inputs, graph)
             else:
                 carried = self._capture_and_note(chosen, inputs, graph, (args, kwargs))
@@ -172,14 +168,13 @@ class GraphedStep:
                 "An argument of a graphed step needs a gradient, which would stop at the graph's "
                 "copy of it. Compute it inside the step, or detach it."
             )
-        chosen.static = [
-            t.to(self._run.device, non_blocking=True, copy=True) for t in inputs.tensors
-        ]
+        device = self._run.device
+        chosen.static = [t.to(device, non_blocking=True, copy=True) for t in inputs.tensors]
         args, kwargs, batch = inputs.with_tensors(chosen.static)
-        versions = [tensor._version for tensor in chosen.static]
+        versions = [version_of(tensor) for tensor in chosen.static]
         with chosen.region.capture(batch), graph.capture():
             chosen.result = cloned(self._function(*args, **kwargs))
-        chosen.written = [i for i, t in enumerate(chosen.static) if t._version != versions[i]]
+        chosen.written = [i for i, t in enumerate(chosen.static) if version_of(t) != versions[i]]
 
     def _eagerly(self, why: str, arguments: Any) -> Any:
         self._warn_once(why)
@@ -188,7 +183,7 @@ class GraphedStep:
 
     def _on_device(self, arguments: Any) -> Any:
         """Give the step and the hooks the batch where the graph's static inputs will be."""
-        device, microbatch = self._run.setup.main_device(), self._run.microbatch
+        device, microbatch = self._run.main_device, self._run.progress.microbatch
         inputs = Inputs((arguments, microbatch and microbatch.batch))
         if all(tensor.device == device for tensor in inputs.tensors):
             return arguments
@@ -202,8 +197,3 @@ class GraphedStep:
         kind = self._run.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         return [[module.training for module in self._modules], torch.is_grad_enabled(), autocast]
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=5)

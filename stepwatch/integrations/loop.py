@@ -1,9 +1,6 @@
 """stepwatch in a hand-written training loop."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
-from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, get_args
 
 from torch import nn
@@ -11,17 +8,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from stepwatch.core.callback import Callback
-from stepwatch.core.progress import Pass, Phase
+from stepwatch.core.errors import DEEPSPEED
+from stepwatch.core.progress import Phase
 from stepwatch.core.schedule import at_least_one
 from stepwatch.graphs.graph import graph_for
 from stepwatch.graphs.region import Region
-from stepwatch.graphs.step import GraphedStep
 from stepwatch.integrations.adapter import Adapter
-from stepwatch.loss.grad_scaler import unwrap_optimizer
-from stepwatch.run import checkpoint
-from stepwatch.run.run import Run
-from stepwatch.run.setup import Setup
-from stepwatch.run.unsupported import DEEPSPEED
 
 Batch = TypeVar("Batch")
 Arguments = ParamSpec("Arguments")
@@ -86,26 +78,19 @@ class LoopAdapter(Adapter):
             raise RuntimeError(DEEPSPEED)
         self._model, self._scaler = model, scaler
         several = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-        self._optimizers = [unwrap_optimizer(each) for each in several if each is not None]
+        self._optimizers = [each for each in several if each is not None]
 
     def __enter__(self) -> Self:
-        if self._live_run:
+        if self._host.running:
             raise RuntimeError("This LoopAdapter is already in a with block. Make another one.")
-        self._begin(
-            Setup(self._model, self._optimizers, self._scaler, training=bool(self._optimizers))
-        )
+        self._host.start(self._model, self._optimizers, scaler=self._scaler)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
-            self._finish()
+            self._host.finish()
         else:
-            self._fail(error)
+            self._host.fail(error)
 
     def epoch(
         self, loader: Iterable[Batch], phase: Phase = "train", name: str | None = None
@@ -121,7 +106,7 @@ class LoopAdapter(Adapter):
             raise ValueError(f"phase must be 'train', 'eval' or 'predict', not {phase!r}.")
         if phase == "train" and not self._optimizers:
             raise ValueError("To train, give LoopAdapter the optimizer=. Or pass phase='eval'.")
-        batches = self._batches(self._running(), loader, phase, None if name is None else str(name))
+        batches = self._host.batches(loader, phase, None if name is None else str(name))
         return _Epoch(batches, loader)
 
     def graphed(
@@ -140,17 +125,7 @@ class LoopAdapter(Adapter):
         """
         if not callable(step_fn):
             raise TypeError(f"step_fn must be a function, not a {type(step_fn).__name__}.")
-        warmup = at_least_one("warmup", warmup)
-        steps: dict[Run, GraphedStep] = {}
-
-        def graphed_step(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            run = self._running()
-            if run not in steps:  # A graph writes into the storage of one run.
-                steps[run] = GraphedStep(run, step_fn, warmup, graph_for(run.device))
-                run.cleanup.callback(steps.clear)
-            return steps[run](*args, **kwargs)
-
-        return graphed_step
+        return self._host.graphed(step_fn, at_least_one("warmup", warmup), graph_for)
 
     def graph_region(self) -> Region:
         """Return the context managers for a graph that you capture with `torch.cuda.graph`.
@@ -158,61 +133,4 @@ class LoopAdapter(Adapter):
         Put its warm-up steps under `region.warmup()`, its capture under `region.capture()`, and
         each replay under `region.replay()`.
         """
-        return Region(self._running())
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from this state. Call it before the `with` block, or before its first epoch."""
-        run = self._live_run
-        if run is None:
-            super().load_state_dict(state_dict)
-        elif run.passes or run.step or run.epoch:
-            raise RuntimeError("load_state_dict() must come before the first loop.epoch().")
-        else:
-            checkpoint.load(run, checkpoint.check_format(state_dict))
-
-    def _batches(
-        self, run: Run, loader: Iterable[Batch], phase: Phase, name: str | None
-    ) -> Iterator[Batch]:
-        run.end_abandoned()
-        batches: Iterable[Batch] = loader
-        if phase == "train":
-            while run.passes:  # An earlier epoch that was left, but is still referred to.
-                run.end_pass()
-            if run.resumed_epoch and run.resumed_epoch["complete"]:
-                # A stateful loader has nothing left of that epoch. Any other begins the next.
-                rest = iter(loader)
-                if first := list(islice(rest, 1)):
-                    run.end_resumed_epoch()
-                batches = chain(first, rest) if first else ()
-        run.begin_pass(phase, loader, name)
-        current = run.passes[-1]
-        first_was_idle = False
-        for batch in batches:
-            run.begin_microbatch(batch)
-            try:
-                yield batch
-            except GeneratorExit:
-                # A break or an error. Nothing can be raised from here, so the pass ends later.
-                current.abandoned = True
-                raise
-            if not self._return_to(run, current):
-                raise RuntimeError("This loop.epoch() has ended, since another one has begun.")
-            run.end_item()
-            run.begin_fetch()
-            first_was_idle |= not current.leaves_traces
-        if phase == "eval" and first_was_idle and current.leaves_traces:
-            warnings.warn(
-                "The first batches of this evaluation had no loss or outputs. If something reads "
-                "ahead of loop.epoch(), the last ones are missing from its values: put that "
-                "inside, as in loop.epoch(prefetch(loader)).",
-                stacklevel=3,
-            )
-        run.end_pass()
-
-    def _return_to(self, run: Run, current: Pass) -> bool:
-        """End the passes that were begun inside this one, and say whether it is still open."""
-        if not any(each is current for each in run.passes):
-            return False
-        while run.passes[-1] is not current:
-            run.end_pass()
-        return True
+        return self._host.graph_region()

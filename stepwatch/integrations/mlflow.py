@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlparse
 
 from stepwatch.compat.extras import needs_extra
-from stepwatch.sinks.background import CLOSE_TIMEOUT, MAX_QUEUED_VALUES, BackgroundSink, Rows
-from stepwatch.sinks.keys import stand_in
+from stepwatch.sinks.background import BackgroundSink, Rows, stand_in
 
 with needs_extra("mlflow", "mlflow"):
     import mlflow
@@ -37,14 +36,9 @@ class MLflowSink(BackgroundSink):
     """
 
     def __init__(
-        self,
-        run_id: str | None = None,
-        *,
-        tracking_uri: str | None = None,
-        max_queued_values: int = MAX_QUEUED_VALUES,
-        close_timeout: float = CLOSE_TIMEOUT,
+        self, run_id: str | None = None, *, tracking_uri: str | None = None, **options: Any
     ) -> None:
-        super().__init__(max_queued_values=max_queued_values, close_timeout=close_timeout)
+        super().__init__(**options)
         if not isinstance(run_id, str | None):
             raise TypeError(
                 f"MLflowSink takes a run's id, not a {type(run_id).__name__}. Pass run.info.run_id."
@@ -89,9 +83,8 @@ class _Address(NamedTuple):
 class _Metrics:
     def __init__(self, address: _Address) -> None:
         self._uri, self._run_id = address
-        self._in_files = urlparse(self._uri).scheme in ("", "file") or bool(
-            PurePath(self._uri).drive
-        )
+        has_drive = bool(PurePath(self._uri).drive)
+        self._in_files = has_drive or urlparse(self._uri).scheme in ("", "file")
         self._timestamp = 0
 
     @cached_property

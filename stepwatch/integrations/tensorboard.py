@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from stepwatch.compat.extras import needs_extra
-from stepwatch.sinks.background import CLOSE_TIMEOUT, MAX_QUEUED_VALUES, BackgroundSink, Rows
+from stepwatch.sinks.background import BackgroundSink, Rows
 
 with needs_extra("tensorboard", "tensorboard"):
     from tensorboard.compat.proto.summary_pb2 import Summary
@@ -25,23 +25,16 @@ class TensorBoardSink(BackgroundSink):
         >>> sinks = [TensorBoardSink("runs/baseline")]
     """
 
-    def __init__(
-        self,
-        log_dir: str | os.PathLike | SummaryWriter,
-        *,
-        max_queued_values: int = MAX_QUEUED_VALUES,
-        close_timeout: float = CLOSE_TIMEOUT,
-    ) -> None:
-        super().__init__(max_queued_values=max_queued_values, close_timeout=close_timeout)
+    def __init__(self, log_dir: str | os.PathLike | SummaryWriter, **options: Any) -> None:
+        super().__init__(**options)
         if not isinstance(log_dir, str | os.PathLike | SummaryWriter) or not log_dir:
             raise TypeError(
                 "TensorBoardSink takes a directory or a torch.utils.tensorboard.SummaryWriter, "
                 f"not {log_dir!r}. For a Lightning logger, pass logger.log_dir."
             )
         self._writer = log_dir if isinstance(log_dir, SummaryWriter) else None
-        self._log_dir = os.fspath(
-            log_dir.log_dir if isinstance(log_dir, SummaryWriter) else log_dir
-        )
+        folder = log_dir.log_dir if isinstance(log_dir, SummaryWriter) else log_dir
+        self._log_dir = os.fspath(folder)
 
     def _destination(self) -> "_EventFile":
         return _EventFile(self._log_dir, self._writer)

@@ -5,8 +5,7 @@ import pickle
 from typing import Any, NamedTuple
 
 from stepwatch.compat.extras import needs_extra
-from stepwatch.sinks.background import CLOSE_TIMEOUT, MAX_QUEUED_VALUES, BackgroundSink, Rows
-from stepwatch.sinks.keys import stand_in
+from stepwatch.sinks.background import BackgroundSink, Rows, stand_in
 
 with needs_extra("wandb", "wandb"):
     import wandb
@@ -29,14 +28,8 @@ class WandbSink(BackgroundSink):
         ...     train(unit, loader, callbacks=[TNTAdapter(sinks=[WandbSink()])])
     """
 
-    def __init__(
-        self,
-        run: wandb.Run | None = None,
-        *,
-        max_queued_values: int = MAX_QUEUED_VALUES,
-        close_timeout: float = CLOSE_TIMEOUT,
-    ) -> None:
-        super().__init__(max_queued_values=max_queued_values, close_timeout=close_timeout)
+    def __init__(self, run: wandb.Run | None = None, **options: Any) -> None:
+        super().__init__(**options)
         if run is not None and not hasattr(run, "define_metric"):
             raise TypeError(
                 f"WandbSink takes the run that wandb.init() returns, not {run!r}. "

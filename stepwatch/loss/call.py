@@ -3,8 +3,19 @@
 import torch
 from torch import Tensor
 
-from stepwatch.loss.entry import FIELDS
-from stepwatch.metrics.accumulator import on_wide_device, widen
+from stepwatch.compat.autograd import version_of
+from stepwatch.compat.tensors import foreach_copy_, on_wide_device, widen
+from stepwatch.compat.trees import whole
+from stepwatch.core.progress import FIELDS
+
+_TAKE_MEAN = "Take its mean, or use weighted_loss(loss.sum(), loss.numel())."
+
+
+def scalar(tensor: Tensor, name: str = "The loss", mend: str = _TAKE_MEAN) -> Tensor:
+    if tensor.numel() != 1:
+        raise ValueError(f"{name} must be a scalar, but has shape {tuple(tensor.shape)}. {mend}")
+    tensor = whole(tensor)
+    return tensor.reshape(()) if tensor.ndim else tensor
 
 
 def loss_dtype(total: Tensor) -> torch.dtype:
@@ -35,7 +46,7 @@ class Call:
         total, weight = on_wide_device(total), on_wide_device(weight)
         self.entry = torch.ones(FIELDS, dtype=torch.float64, device=total.device)
         self.total, self.divisor, self.weight, self.incoming = fields = self.entry.unbind()
-        torch._foreach_copy_(fields[:3], (total, weight, weight), weight.is_cpu)
+        foreach_copy_(fields[:3], (total, weight, weight), weight.is_cpu)
         self._empty = self.weight.logical_not()
         self._unless_empty(self.total)
         self.result: Tensor | None = None
@@ -61,14 +72,14 @@ class Call:
 
     def for_returned(self, loss: Tensor) -> "Call":
         """Return the call that stands for a whole returned loss, of which this one is a term."""
-        if self.gave(loss) and not loss.is_inference() and not loss._version:
+        if self.gave(loss) and not loss.is_inference() and not version_of(loss):
             return self
         wide = widen(loss).to(self.total.device)
         # Where nothing was added after all, the total has digits that the loss lacks.
         unchanged = wide == self.mean().to(self.dtype)
-        whole = Call(torch.where(unchanged, self.total, wide * self.weight), self.weight)
-        whole.dtype, whole.device = loss_dtype(loss), loss.device
-        return whole
+        call = Call(torch.where(unchanged, self.total, wide * self.weight), self.weight)
+        call.dtype, call.device = loss_dtype(loss), loss.device
+        return call
 
     def _unless_empty(self, value: Tensor) -> Tensor:
         return value.masked_fill_(self._empty, 0.0)

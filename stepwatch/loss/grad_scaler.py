@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from stepwatch.compat.modules import scale_of, states_by_optimizer, unwrap_optimizer
 from stepwatch.compat.patches import wrap_method
 
-Progress = tuple[dict[int, dict[str, Any]], list[Optimizer]]
+Listener = Callable[[Any], None]
+Stages = tuple[dict[int, dict[str, Any]], list[Optimizer]]
 
 
 class Scaler:
@@ -37,9 +38,9 @@ class Scaler:
     def attach(
         self,
         cleanup: ExitStack,
-        around_unscale: Callable[[Callable[[], None]], None],
-        before_step: Callable[[Optimizer], None],
-        after_step: Callable[[Optimizer], None],
+        around_unscale: Listener,
+        before_step: Listener,
+        after_step: Listener,
     ) -> None:
         """Listen to the scaler's steps too, since it skips the optimizer's on an overflow."""
 
@@ -77,13 +78,13 @@ class Scaler:
                 del self._states[id(optimizer)]
         self._unscaled_by_us = []
 
-    def progress(self) -> Progress:
+    def stages(self) -> Stages:
         """Return how far the scaler is with each optimizer, which a replay would not tell it."""
         return {key: dict(state) for key, state in self._states.items()}, list(self._unscaled_by_us)
 
-    def restore(self, progress: Progress) -> None:
+    def restore(self, stages: Stages) -> None:
         if self._scaler is not None:
-            states, unscaled_by_us = progress
+            states, unscaled_by_us = stages
             self._states.clear()
             self._states.update({k: dict(s) for k, s in states.items()})
             self._unscaled_by_us = list(unscaled_by_us)

@@ -1,14 +1,14 @@
 """Uses of the loss that would give wrong gradients, and what to tell the user about them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from stepwatch.loss.entry import FIELDS, INCOMING, WEIGHT
-from stepwatch.metrics.grouped import Cell
+from stepwatch.core.progress import FIELDS, INCOMING, WEIGHT
+from stepwatch.metrics.accumulator import Partial, Partials
 from stepwatch.metrics.reductions import maxima, sums
 
 TWO_RESULTS = (
@@ -104,22 +104,22 @@ class Audit:
     def see_other_value(self, differs: Tensor) -> None:
         self._other_value.add_(differs.to(self._other_value.device))
 
-    def take(self, *, weighted: bool, plain: bool) -> Iterator[tuple[Hashable, Cell]]:
+    def take(self, *, weighted: bool, plain: bool) -> Partials:
+        taken: Partials = {}
         if self._seen:
-            yield "values", Cell(maxima(len(self._signs)), self._findings * self._signs)
+            taken["values"] = Partial(maxima(len(self._signs)), self._findings * self._signs)
             self._findings.copy_(self._clean)
         if weighted or plain:
-            yield "kinds", _kinds(weighted, plain)
+            taken["kinds"] = _kinds(weighted, plain)
+        return taken
 
 
 @cache
-def _kinds(weighted: bool, plain: bool) -> Cell:
-    return Cell(sums(2), torch.tensor([weighted, plain], dtype=torch.float64, device="cpu"))
+def _kinds(weighted: bool, plain: bool) -> Partial:
+    return Partial(sums(2), torch.tensor([weighted, plain], dtype=torch.float64, device="cpu"))
 
 
-def raise_findings(
-    states: Mapping[Hashable, Cell], step: int, *, warn: Callable[[str], None]
-) -> dict[str, float]:
+def raise_findings(states: Partials, step: int, *, warn: Callable[[str], None]) -> dict[str, float]:
     if "kinds" in states and all(states["kinds"].values.tolist()):
         raise RuntimeError(
             f"Step {step} mixes results of weighted_loss with plain mean losses, so its gradient "

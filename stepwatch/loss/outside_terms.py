@@ -7,20 +7,19 @@ node cannot see it, and torch has no hook for the start of a backward pass, so i
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepwatch.compat.autograd import BACKWARD_ENTRY
+from stepwatch.compat.autograd import BACKWARD_ENTRY, backward_accumulates, nodes_behind
 from stepwatch.compat.ops import compiled_only_inline, never_a_frame
 from stepwatch.compat.patches import wrap_method
+from stepwatch.distributed.gradient_source import stored_values
+from stepwatch.distributed.inventory import Inventory
 from stepwatch.loss.call import quotient
-from stepwatch.loss.rescale import stored_values
-from stepwatch.loss.weighted import is_call, nodes_behind
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.loss.misuse import Audit
+from stepwatch.loss.weighted import is_call
 
 _ROUNDINGS = 8
 
@@ -28,13 +27,13 @@ _ROUNDINGS = 8
 class OutsideTerms:
     """Tells the audit when a backward pass starts from more than a call's result."""
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+    def __init__(self, audit: Audit, inventory: Inventory, is_awaited: Callable[[], bool]) -> None:
+        self._audit, self._inventory, self._is_awaited = audit, inventory, is_awaited
         self._start: tuple[Tensor, Tensor] | None = None  # The pass's loss, and its gradient.
 
-    def watch(self) -> None:
+    def watch(self, cleanup: ExitStack) -> None:
         """Look at every backward pass until the run ends."""
-        wrap_method(self._run.cleanup, torch.autograd, BACKWARD_ENTRY, self._run_backward)
+        wrap_method(cleanup, torch.autograd, BACKWARD_ENTRY, self._run_backward)
 
     def see_compiled_call(self, total: Tensor, weight: Tensor, gradient: Tensor) -> None:
         """Compiled code is one node, so only the value shows what else went into the loss."""
@@ -46,7 +45,7 @@ class OutsideTerms:
         # The compiler may or may not round the total before it divides.
         rounding = max(torch.finfo(each.dtype).eps for each in (total, loss, expected))
         differs = (found - expected).abs() > _ROUNDINGS * rounding * expected.abs()
-        self._run.loss.audit.see_other_value(differs & found.isfinite())
+        self._audit.see_other_value(differs & found.isfinite())
 
     @never_a_frame
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -57,26 +56,26 @@ class OutsideTerms:
 
     @compiled_only_inline
     def _look_at(self, roots: Sequence[Any], seeds: Sequence[Any]) -> ExitStack:
-        undo, run = ExitStack(), self._run
+        undo = ExitStack()
         undo.callback(setattr, self, "_start", self._start)
         self._start = None
         # Further roots come with gradients of their own, which may well have their weight already.
         if len(roots) == 1 and isinstance(loss := roots[0], Tensor) and loss.numel() == 1:
             self._start = loss, seeds[0]
-            if loss.grad_fn is not None and run.loss.awaits_hand_written_backward:
-                for node, edges in _bypasses(loss.grad_fn, run.gradients.parameters):
+            if loss.grad_fn is not None and self._is_awaited():
+                for node, edges in _bypasses(loss.grad_fn, self._inventory.parameters):
                     undo.enter_context(node.register_hook(partial(self._see_bypass, edges)))
         return undo
 
     @compiled_only_inline
     def _see_bypass(self, edges: list[int], gradients: Sequence[Tensor | None], _: Any) -> None:
         """Go by the values, since `0 * term` is how people keep DDP from waiting for a layer."""
-        if not self._run.gradients.backward_accumulates():
+        if not backward_accumulates(self._inventory.parameters):
             return
         for edge in edges:
             if (gradient := gradients[edge]) is not None:
                 # A NaN compares false: it is another guard's business.
-                self._run.loss.audit.see_outside_term(stored_values(gradient).norm(1) > 0)
+                self._audit.see_outside_term(stored_values(gradient).norm(1) > 0)
 
 
 def _bypasses(root: Any, parameters: list[Tensor]) -> Iterator[tuple[Any, list[int]]]:
@@ -93,6 +92,6 @@ def _bypasses(root: Any, parameters: list[Tensor]) -> Iterator[tuple[Any, list[i
     def is_bypass(to: Any) -> bool:
         return to is not call and (to in inside or id(getattr(to, "variable", None)) in corrected)
 
-    for node in nodes_behind(root, short_of=inside):
+    for node in nodes_behind(root, short_of=inside.__contains__):
         if edges := [edge for edge, (to, _) in enumerate(node.next_functions) if is_bypass(to)]:
             yield node, edges

@@ -6,68 +6,105 @@ steps: it keeps fp16 gradients in range, and changes no bit of wider ones.
 """
 
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepwatch.compat.trees import whole
-from stepwatch.core.progress import Microbatch
-from stepwatch.loss import misuse
-from stepwatch.loss.call import Call, loss_dtype
-from stepwatch.loss.entry import DIVISOR, FIELDS
+from stepwatch.compat.autograd import backward_accumulates, backward_id, in_backward
+from stepwatch.compat.distributed import may_narrow_to_fp16
+from stepwatch.compat.tensors import on_wide_device, widen
+from stepwatch.core.capture import Capture
+from stepwatch.core.errors import WarnOnce
+from stepwatch.core.progress import DIVISOR, FIELDS, Microbatch, Progress
+from stepwatch.distributed.inventory import Inventory
+from stepwatch.distributed.pipelining import Pipelining
+from stepwatch.loss import misuse, weighted
+from stepwatch.loss.call import Call, loss_dtype, scalar
+from stepwatch.loss.grad_scaler import Scaler
 from stepwatch.loss.outside_terms import OutsideTerms
-from stepwatch.loss.rescale import multiply_gradients
-from stepwatch.loss.weighted import calls_behind
-from stepwatch.metrics.accumulator import on_wide_device, widen
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
 
 Scaling = Literal["weight", "microbatch"]
 
 
-class LossBook:
+@dataclass(eq=False)
+class LossScaler:
     """The loss of the step in progress.
 
     Attributes:
         scaling: How to weigh microbatches, or `None` to leave gradients alone.
         window: The sum of the entries of this step's microbatches on this rank.
-        weighted: Whether one of them came from `weighted_loss`.
-        plain: Whether one of them was a plain mean.
+        kinds: Those of their losses: "weighted", "plain", or "unseen" but for a backward pass.
         correction: What the gradients were multiplied by, if anything.
     """
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+    _progress: Progress
+    _capture: Capture
+    _inventory: Inventory
+    _grad_scaler: Scaler
+    _cleanup: ExitStack
+    _warn: WarnOnce
+    _before_call: Callable[[], None]  # Is told of each `weighted_loss` in a forward pass.
+    _before_backward: Callable[[], None]  # And of a backward pass, before any gradient changes.
+
+    def __post_init__(self) -> None:
+        inventory, cleanup = self._inventory, self._cleanup
+        self._device, self._size = self._capture.device, inventory.ranks.size
         self.scaling: Scaling | None = None
-        self.window = torch.zeros(FIELDS, dtype=torch.float64, device=run.device)
+        self.window = torch.zeros(FIELDS, dtype=torch.float64, device=self._device)
         self._divisor = self.window[DIVISOR]
-        self.weighted = self.plain = False
+        self.kinds: frozenset[str] = frozenset()
         self.correction: Tensor | None = None
-        self.audit = misuse.Audit(run.device)
-        self.outside_terms = OutsideTerms(run)
-        self._one = torch.ones((), dtype=torch.float64, device=run.device)
+        self.audit = misuse.Audit(self._device)
+        self.outside_terms = OutsideTerms(self.audit, inventory, self._awaits_own_backward)
+        self._pipelining = Pipelining(cleanup, self._weighs)
+        self._one = torch.ones((), dtype=torch.float64, device=self._device)
         self._reference = self._one.clone()
         self._correction = self._one.clone()
-        self._unseen = False
-        self._seeded = False
-        self._saw_fp16 = False
+        self._seeded = self._saw_fp16 = False
         self._last_task = -1
         self._returned: Call | None = None  # The host's loss, while its backward pass is awaited.
         self._calls_in_returned = 0
+        weighted.scalers.append(self)
+        cleanup.callback(weighted.scalers.remove, self)
+
+    def weigh(self, scaling: Scaling) -> None:
+        """From now on, give each step the gradient of the joined batch."""
+        self.scaling = scaling
+        self.outside_terms.watch(self._cleanup)
+        if self._size > 1:
+            self._pipelining.listen()
+
+    def follow_backward(self) -> None:
+        """Get ready for calls of `backward_factor`."""
+        if self._size > 1:
+            self._pipelining.follows_backward = True
+            self._pipelining.listen()
+
+    def backward_factor(self, out: Tensor) -> Tensor:
+        """Once gradients are ready: write what makes those inside a backward pass the step's."""
+        out.fill_(1 / (self._inventory.topology.gradient_divisor * self._pipelining.divisor))
+        if self.correction is not None:
+            out.mul_(self.correction)
+        if (scale := self._loss_scale()) is not None:
+            out.div_(scale.to(self._device))
+        return out
 
     def note(self, call: Call, result: Tensor | None, *, hidden: bool) -> None:
         """Hear of a call in the forward pass."""
-        self._run.end_abandoned(training_too=False)
-        if self._run.capture.unannounced:
+        self._before_call()
+        if self._capture.unannounced:
             raise RuntimeError(misuse.UNANNOUNCED_CAPTURE)
-        microbatch = self._run.microbatch
+        microbatch = self._progress.microbatch
         if microbatch is None or microbatch.ended or in_backward():
             return
         call.result = None if result is None else result.detach()
-        if self._run.phase != "train" or hidden:
+        if self._progress.phase != "train" or hidden:
             microbatch.calls.append(call)
         elif result is not None and result.requires_grad:
             microbatch.marks += 1
@@ -76,16 +113,11 @@ class LossBook:
 
     def weigh_returned(self, loss: Tensor, divisor: float) -> Tensor:
         """Return the loss for a host that will divide it by `divisor` and run the backward pass."""
-        microbatch = self._run.microbatch
+        microbatch = self._progress.microbatch
         if microbatch is None or microbatch.ended:
             return loss
-        mean = scalar_loss(loss)
-        calls = []
-        for call in calls_behind(loss) if microbatch.marks else ():
-            calls.append(call)
-            if len(calls) == microbatch.marks:
-                break
-        calls = calls or microbatch.calls
+        mean = scalar(loss)
+        calls = list(islice(weighted.calls_behind(loss), microbatch.marks)) or microbatch.calls
         if len(calls) > 1:
             raise RuntimeError(misuse.TWO_RESULTS)
         if not calls:
@@ -95,22 +127,21 @@ class LossBook:
         self._returned, self._calls_in_returned = calls[0].for_returned(mean), 0
         return _Returned.apply(mean, self._returned, divisor, self)
 
-    @property
-    def awaits_hand_written_backward(self) -> bool:
+    def _awaits_own_backward(self) -> bool:
         """Whether the microbatch has a call in its graph, and no host weighs its whole loss."""
-        microbatch = self._run.microbatch
+        microbatch = self._progress.microbatch
         return microbatch is not None and microbatch.marks > 0 and self._returned is None
 
     def through_call(self, call: Call, gradient: Tensor) -> Tensor:
         """Return the gradient of a call's total."""
         if self._returned is not None:
-            self._calls_in_returned += self._run.gradients.backward_accumulates()
+            self._calls_in_returned += backward_accumulates(self._inventory.parameters)
             if self._calls_in_returned > 1:
                 raise RuntimeError(misuse.TWO_RESULTS)
             return call.derivative(gradient)
         if not self._trains():
             return call.derivative(gradient)
-        task = torch._C._current_graph_task_id()
+        task = backward_id()
         if task == self._last_task and self.scaling:
             raise RuntimeError(misuse.TWO_RESULTS)
         self._last_task = task
@@ -136,54 +167,54 @@ class LossBook:
         if returned is not None and returned.counted and not self._calls_in_returned:
             raise RuntimeError(misuse.NOT_IN_RETURNED)
         calls, microbatch.calls = microbatch.calls, []
-        loss, training = microbatch.recorded_loss, self._run.phase == "train"
+        loss, training = microbatch.recorded_loss, self._progress.phase == "train"
         if not training and calls:
             if loss is not None and len(calls) == 1:
                 if not microbatch.loss_is_guess or calls[0].gave(loss):
                     calls = [calls[0].for_returned(loss)]
                 elif calls[0].result is not None:
-                    self._run.warn_once(misuse.OTHER_SCALAR)
+                    self._warn(misuse.OTHER_SCALAR)
             for call in calls:
                 self._enter(microbatch, call)
         elif microbatch.entry is None and loss is not None:
-            total = widen(loss).to(self._run.device)
+            total = widen(loss).to(self._device)
             microbatch.entry = torch.stack([total, self._one, self._one, self._one])
             if training:
                 self.window.add_(microbatch.entry)
-                self.plain = True
+                self.kinds |= {"plain"}
         elif microbatch.entry is None and microbatch.backward:
-            self._unseen = True
+            self.kinds |= {"unseen"}
 
     @property
     def any_plain(self) -> bool:
-        """Like `plain`, but a backward pass from a loss that we were not shown counts too."""
+        """Whether the step has a plain mean, or a backward pass from a loss we did not see."""
         # The early stages of a pipeline have such passes, and rightly so.
-        one_stage = self._run.topology.stage_size == self._run.ranks.size
-        return self.plain or (self._unseen and (self.weighted or one_stage))
+        one_stage = self._inventory.topology.stage_size == self._size
+        return "plain" in self.kinds or ("unseen" in self.kinds and (self.weighted or one_stage))
 
-    def correct(self) -> None:
+    def correct(self, *, had_gradients: bool) -> None:
         """Give the gradients their final scale, with one scalar collective and one pass."""
-        run = self._run
         if self.scaling is None:
-            if self.weighted and (run.window_microbatches > 1 or run.topology.data_size > 1):
-                run.warn_once(misuse.NO_MICROBATCH_LOSS)
+            is_split = self._progress.microbatches > 1 or self._inventory.topology.data_size > 1
+            if self.weighted and is_split:
+                self._warn(misuse.NO_MICROBATCH_LOSS)
             return
-        if not self.weighted and run.ranks.size == 1:
+        if not self.weighted and self._size == 1:
             return
         total = self._divisor
-        if run.ranks.size > 1:
+        if self._size > 1:
             # A rank with no loss of its own, such as an early pipeline stage, takes part too.
             total = total * self.weighted
             dist.all_reduce(total)
-        if self.plain and not self.weighted:
+        if "plain" in self.kinds and not self.weighted:
             return
-        topology = run.topology
+        inventory, topology = self._inventory, self._inventory.topology
         ratio = self._reference / total  # Not finite after an empty window.
         factor = _times(ratio, topology.gradient_divisor * topology.copies)
         self.correction = torch.nan_to_num(factor, 1.0, 1.0, out=self._correction)
         # Gradients that were there and are gone have been dropped on purpose.
-        any_now = multiply_gradients(run.gradients.parameters, self.correction)
-        if not (any_now or run.gradients.accumulated) and self.weighted and run.ranks.size == 1:
+        any_now = inventory.source.multiply(inventory.parameters, self.correction)
+        if not (any_now or had_gradients) and self.weighted and self._size == 1:
             raise RuntimeError(misuse.NO_GRADIENTS)
         # It falls slowly, so that one short window does not make the next one overflow.
         halvings = _times(ratio, topology.stage_size).log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
@@ -191,17 +222,11 @@ class LossBook:
 
     def start_window(self) -> None:
         self.window.zero_()
-        self.weighted = self.plain = self._unseen = False
-        self.correction = None
+        self.kinds, self.correction = frozenset(), None
 
     @property
-    def kinds(self) -> tuple[bool, bool, bool]:
-        """Which kinds of loss the step has had, which a replay would not tell us."""
-        return self.weighted, self.plain, self._unseen
-
-    @kinds.setter
-    def kinds(self, kinds: tuple[bool, bool, bool]) -> None:
-        self.weighted, self.plain, self._unseen = kinds
+    def weighted(self) -> bool:
+        return "weighted" in self.kinds
 
     def saved_reference(self) -> float | None:
         return self._reference.item() if self._seeded else None
@@ -211,31 +236,45 @@ class LossBook:
             self._reference.fill_(reference)
             self._seeded = True
 
+    def _loss_scale(self) -> Tensor | None:
+        scaler = self._grad_scaler
+        return scaler.scale if scaler.enabled else self._inventory.source.loss_scale()
+
+    def _weighs(self) -> bool:
+        microbatch = self._progress.microbatch
+        called = self.weighted or (microbatch is not None and microbatch.marks > 0)
+        return called and self.scaling is not None
+
+    def _may_use_fp16(self) -> bool:
+        """Whether gradients may pass through fp16, other than by autocast."""
+        in_parameters = any(p.dtype == torch.float16 for p in self._inventory.parameters)
+        modules = (m for entry in self._inventory.modules for m in entry.with_wrappers)
+        scaled = self._loss_scale() is not None
+        return scaled or in_parameters or any(map(may_narrow_to_fp16, modules))
+
     def _trains(self) -> bool:
         """Whether the backward pass in progress adds to the gradients of a step."""
-        run = self._run
-        if run.closed or run.phase != "train":
+        if self._progress.closed or self._progress.phase != "train":
             return False
-        if not run.gradients.backward_accumulates():
+        if not backward_accumulates(self._inventory.parameters):
             return False
-        if not run.passes:
-            if run.window_microbatches and self.scaling:
+        if not self._progress.passes:
+            if self._progress.microbatches and self.scaling:
                 raise RuntimeError(misuse.OUTSIDE_EPOCH)
-            run.warn_once(misuse.OUTSIDE_EPOCH)
+            self._warn(misuse.OUTSIDE_EPOCH)
             return False
         return True
 
     def _count_backward(self, call: Call, gradient: Tensor) -> None:
-        run = self._run
-        run.gradients.before_backward()
-        self.weighted = True
-        microbatch = run.microbatch
+        self._before_backward()
+        self.kinds |= {"weighted"}
+        microbatch = self._progress.microbatch
         if call.counted or microbatch is None:
             return
         call.counted = True
         if self.scaling is not None:
             call.incoming.copy_(on_wide_device(gradient))
-            if (scale := run.gradients.scaler.scale) is not None:
+            if (scale := self._loss_scale()) is not None:
                 call.incoming.div_(scale)
         if self.scaling == "microbatch":
             call.total.copy_(call.mean())
@@ -245,7 +284,7 @@ class LossBook:
             self._seed(call.divisor)
 
     def _enter(self, microbatch: Microbatch, call: Call) -> Tensor:
-        entry = call.entry.to(self._run.device)  # A model may span devices.
+        entry = call.entry.to(self._device)  # A model may span devices.
         self.audit.see(entry)
         microbatch.entry = entry if microbatch.entry is None else microbatch.entry + entry
         microbatch.dtype = call.dtype
@@ -254,13 +293,12 @@ class LossBook:
     def _seed(self, weight: Tensor) -> None:
         """Guess the first step's reference, which matters only for the range of fp16."""
         self._seeded = True
-        run = self._run
-        if not (self._saw_fp16 or run.gradients.use_fp16()):
+        if not (self._saw_fp16 or self._may_use_fp16()):
             return
-        if run.topology.stage_size < run.ranks.size:
+        if self._inventory.topology.stage_size < self._size:
             weight = self._one * 0  # Other stages are not here to be asked.
-        elif run.ranks.size > 1:
-            weight = weight.to(run.device) / run.ranks.size
+        elif self._size > 1:
+            weight = weight.to(self._device) / self._size
             dist.all_reduce(weight)
         usable = (weight > 0) & (weight < math.inf)
         self._reference.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), 256.0))
@@ -270,27 +308,13 @@ class _Returned(torch.autograd.Function):
     """Gives a host's whole loss, with any terms added to the call, the weight of the call."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, call: Call, divisor: float, book: LossBook) -> Tensor:
-        ctx.returned, ctx.divisor, ctx.book = call, divisor, book
+    def forward(ctx: Any, loss: Tensor, call: Call, divisor: float, scaler: LossScaler) -> Tensor:
+        ctx.returned, ctx.divisor, ctx.scaler = call, divisor, scaler
         return loss.to(call.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.book.through_returned(ctx.returned, gradient, ctx.divisor), None, None, None
-
-
-def scalar_loss(loss: Tensor) -> Tensor:
-    if loss.numel() != 1:
-        raise ValueError(
-            f"The loss must be a scalar, but has shape {tuple(loss.shape)}. Take its mean, or use "
-            "weighted_loss(loss.sum(), loss.numel())."
-        )
-    loss = whole(loss)
-    return loss.reshape(()) if loss.ndim else loss
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+        return ctx.scaler.through_returned(ctx.returned, gradient, ctx.divisor), None, None, None
 
 
 def _times(value: Tensor, number: float) -> Tensor:

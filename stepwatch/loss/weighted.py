@@ -1,18 +1,20 @@
 """`weighted_loss`, and the nodes that it leaves in the autograd graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwatch.compat.autograd import is_forward_grad_enabled, node_class, nodes_behind
 from stepwatch.compat.ops import compiled_only_inline, ordered_op
-from stepwatch.compat.trees import whole
 from stepwatch.core.arguments import NUMBER
-from stepwatch.loss.call import Call, quotient
-from stepwatch.run import active
+from stepwatch.loss.call import Call, quotient, scalar
 
 PLAIN_NUMBER = (int, float)  # The only ones that the compiler knows.
+
+# The scaler of each run in progress. Not thread-local: backward passes have threads of their own.
+scalers: list[Any] = []
 
 
 def weighted_loss(total: Tensor, weight: Tensor | float = 1) -> Tensor:
@@ -34,27 +36,26 @@ def weighted_loss(total: Tensor, weight: Tensor | float = 1) -> Tensor:
         tracked = torch.is_grad_enabled() and total.requires_grad
         _note_call(total.detach(), weight, tracked)
         return _CompiledMark.apply(total, weight) if tracked else quotient(total, weight)
-    run = active.current()
-    if run is None:
+    if not scalers:
         return quotient(total, weight)
     call = Call(total, weight)
-    result = _Mark.apply(total, call, run.loss)
+    result = _Mark.apply(total, call, scalers[-1])
     # The first pass of reentrant checkpointing has no graph, but unlike no_grad it gets one later.
-    in_checkpoint = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    run.loss.note(call, result, hidden=in_checkpoint)
+    in_checkpoint = not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+    scalers[-1].note(call, result, hidden=in_checkpoint)
     return result
 
 
 def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor]:
     if not isinstance(total, Tensor):
         raise TypeError(f"weighted_loss: total must be a tensor, not a {type(total).__name__}.")
-    total = _scalar("total", total, 'Sum it, or use reduction="sum".')
+    total = scalar(total, "weighted_loss: total", 'Sum it, or use reduction="sum".')
     if isinstance(weight, Tensor):
         if weight.requires_grad:
             raise ValueError(
                 "weighted_loss: weight must not need a gradient. Pass weight.detach()."
             )
-        return total, _scalar("weight", weight, "Pass its sum, such as mask.sum().")
+        return total, scalar(weight, "weighted_loss: weight", "Pass its sum, such as mask.sum().")
     if not isinstance(weight, PLAIN_NUMBER):
         if not isinstance(weight, NUMBER):
             kind = type(weight).__name__
@@ -67,27 +68,18 @@ def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor]:
     return total, torch.zeros((), dtype=dtype, device=total.device) + weight
 
 
-def _scalar(name: str, tensor: Tensor, mend: str) -> Tensor:
-    if tensor.numel() != 1:
-        raise ValueError(
-            f"weighted_loss: {name} must be a scalar, but has shape {tuple(tensor.shape)}. {mend}"
-        )
-    tensor = whole(tensor)
-    return tensor.reshape(()) if tensor.ndim else tensor
-
-
 class _Mark(torch.autograd.Function):
     """Tells the run when a backward pass goes through a call, and lets it scale the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, call: Call, book: Any) -> Tensor:
-        ctx.call, ctx.book = call, book
+    def forward(ctx: Any, total: Tensor, call: Call, scaler: Any) -> Tensor:
+        ctx.call, ctx.scaler = call, scaler
         return call.like_loss(call.mean())
 
     @staticmethod
     @compiled_only_inline
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.book.through_call(ctx.call, gradient), None, None
+        return ctx.scaler.through_call(ctx.call, gradient), None, None
 
 
 def calls_behind(loss: Tensor) -> Iterator[Call]:
@@ -96,18 +88,7 @@ def calls_behind(loss: Tensor) -> Iterator[Call]:
 
 
 def is_call(node: Any) -> bool:
-    return isinstance(node, _Mark._backward_cls)
-
-
-def nodes_behind(root: Any, *, short_of: Iterable[Any] = ()) -> Iterator[Any]:
-    """Walk an autograd graph from `root`, nearest first."""
-    nodes, seen = [root], {root, None, *short_of}
-    for node in nodes:
-        yield node
-        for earlier, _ in getattr(node, "next_functions", ()):
-            if earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
+    return isinstance(node, node_class(_Mark))
 
 
 # Compiled code reaches the run through operators, which run Python each time and guard on nothing.
@@ -115,18 +96,18 @@ def nodes_behind(root: Any, *, short_of: Iterable[Any] = ()) -> Iterator[Any]:
 
 @ordered_op("note_call")
 def _note_call(total: Tensor, weight: Tensor, tracked: bool) -> None:
-    if run := active.current():
-        run.loss.note(Call(total, weight), None, hidden=tracked)
+    if scalers:
+        scalers[-1].note(Call(total, weight), None, hidden=tracked)
 
 
 @torch.library.custom_op(
     "stepwatch::through_call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _through_call(gradient: Tensor, total: Tensor, weight: Tensor) -> Tensor:
-    call, run = Call(total, weight), active.current()
-    scaled = run.loss.through_call(call, gradient) if run else call.derivative(gradient)
-    if run and call.counted:
-        run.loss.outside_terms.see_compiled_call(total, weight, gradient)
+    call = Call(total, weight)
+    scaled = scalers[-1].through_call(call, gradient) if scalers else call.derivative(gradient)
+    if call.counted:
+        scalers[-1].outside_terms.see_compiled_call(total, weight, gradient)
     return scaled.to(total.dtype)
 
 

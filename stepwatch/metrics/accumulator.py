@@ -1,85 +1,142 @@
-"""The base of every metric here: float64 state that stays where it was allocated."""
+"""The base of every metric here: state that stays where it was allocated, and merges later."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_sum
+
+from stepwatch.compat.metrics import InPlaceMetric, defaults_of, reductions_of, unsynced_copy
+from stepwatch.compat.tensors import foreach_copy_, widen
+from stepwatch.metrics.reductions import Bundle, Stack, sums
+
+_STACKED = Bundle((Stack,))
 
 
-def wide_device(device: torch.device) -> torch.device:
-    """Return the device on which to keep float64 values about tensors on `device`."""
-    return torch.device("cpu") if device.type == "mps" else device
+class Partial(NamedTuple):
+    """One rank's float64 copy of a state, and how it merges with those of the others.
+
+    Attributes:
+        labels: Names for the rows of `values`, if ranks may have different rows.
+    """
+
+    merge: Bundle
+    values: Tensor
+    labels: tuple[Any, ...] | None = None
 
 
-def on_wide_device(tensor: Tensor) -> Tensor:
-    """Return the tensor detached, on a device that has float64."""
-    return tensor.detach().cpu() if tensor.is_mps else tensor.detach()
+Partials = dict[Hashable, Partial]
 
 
-def widen(tensor: Tensor) -> Tensor:
-    """Return a detached float64 copy, or a complex128 one."""
-    wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return on_wide_device(tensor).to(wide, copy=True)
+class Accumulator(InPlaceMetric):
+    """A `Metric` that a CUDA graph can capture, and that is logged with no read from the device.
 
+    `state.log(key, accumulator)` copies its states and resets them. `compute` runs at the next
+    report, on those copies, merged over ranks and on the CPU. An assignment to a state is a copy
+    into its storage, so states are tensors of a fixed shape.
 
-class Accumulator(Metric):
-    """A `Metric` that a CUDA graph can capture and `torch.compile` can trace.
-
-    torchmetrics assigns new tensors to its states on reset, sync and load, and counts updates in
-    Python. A graph replay sees neither. Here an assignment to a state is a copy into its storage,
-    and nothing is counted or cached.
+    Example:
+        >>> class Peak(Accumulator):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.add_state("peak", torch.zeros(()), dist_reduce_fx="max")
+        ...
+        ...     def update(self, values):
+        ...         self.peak = self.peak.maximum(values.abs().max())
+        ...
+        ...     def compute(self):
+        ...         return self.peak
+        >>> Peak()(torch.tensor([2.0, -3.0])).item()
+        3.0
     """
 
     is_differentiable = False
     full_state_update = False
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "compute_with_cache": False})
-        self._device = wide_device(self._device)
+        super().__init__(**kwargs)
+        if self._counts_updates:
+            self._add_wide_state("_updates", torch.zeros(()), "sum")
 
-    def has_data(self) -> Tensor:
-        """Return, as a tensor, whether `compute` has anything to go by."""
-        raise NotImplementedError
+    def add_state(
+        self, name: str, default: Any, dist_reduce_fx: Any = None, persistent: bool = False
+    ) -> None:
+        if not isinstance(default, Tensor):
+            raise TypeError(
+                f"The state {name} of {type(self).__name__} must be a tensor of a fixed shape. For "
+                "a list, subclass torchmetrics.Metric instead of Accumulator."
+            )
+        with torch.inference_mode(False):
+            super().add_state(name, default.clone(), dist_reduce_fx, persistent)
+
+    def has_data(self) -> Tensor | bool:
+        """Whether `compute` has anything to go by. By default, whether it was updated."""
+        return vars(self)["_updates"] > 0
+
+    def reset(self) -> None:
+        super().reset()
+        for child in self._children().values():
+            child.reset()
+
+    def take(self) -> Partials:
+        """Return copies of the states, with those of accumulators inside this one, and reset."""
+        taken: Partials = {}
+        reductions = reductions_of(self)
+        for name, state in self._take_states().items():
+            adds = reductions[name] is dim_zero_sum
+            taken[name] = Partial(sums(1), state) if adds else Partial(_STACKED, state[None])
+        for name, child in self._children().items():
+            taken |= {(name, key): partial for key, partial in child.take().items()}
+        return taken
+
+    def with_states(self, merged: Mapping[Any, Partial]) -> Self:
+        """Return a copy to compute on, whose states are what all ranks' `take` add up to."""
+        children = self._children()
+        for name, child in children.items():
+            own = {k[1]: v for k, v in merged.items() if isinstance(k, tuple) and k[0] == name}
+            children[name] = child.with_states(own)
+        copy = unsynced_copy(self, children)
+        for name, default in defaults_of(self).items():
+            merge, values, _ = merged[name]
+            values = reductions_of(self)[name](values) if merge == _STACKED else values
+            vars(copy)[name] = values.to(default.dtype)
+        return copy
+
+    def _take_states(self) -> dict[str, Tensor]:
+        states = {name: vars(self)[name] for name in defaults_of(self)}
+        copies = {n: s.clone() if s.dtype == torch.float64 else widen(s) for n, s in states.items()}
+        if states:
+            foreach_copy_(list(states.values()), list(defaults_of(self).values()))
+        return copies
+
+    def _children(self) -> dict[str, Any]:
+        return dict(self.named_children())
+
+    def _add_wide_state(self, name: str, start: Tensor, merge: str | Callable[..., Tensor]) -> None:
+        vars(self).pop(name, None)
+        self.add_state(name, widen(start).to(self.device), merge, persistent=True)
 
     @property
-    def update_called(self) -> bool:
+    def _counts_updates(self) -> bool:
+        return type(self).has_data is Accumulator.has_data
+
+    def _as_called(self, update: Callable[..., None]) -> Callable[..., None]:
+        # A gradient must not flow into a state, which would keep each step's graph alive.
+        @torch.no_grad()
+        def counted(*args: Any, **kwargs: Any) -> None:
+            vars(self)["_updates"].add_(1)  # On the device, where a graph's replays count too.
+            update(*args, **kwargs)
+
+        return counted if self._counts_updates else super()._as_called(update)
+
+
+class StepAccumulator(Accumulator):
+    """An accumulator that is logged in each step that updates it.
+
+    The run leaves it alone: it is not moved, checkpointed, or kept apart for each phase. Its
+    `compute` returns a dict that leaves out what cannot be had.
+    """
+
+    def has_data(self) -> bool:
         return True
-
-    def _add_cell(self, name: str, identity: Tensor, fold: str | Callable[..., Tensor]) -> None:
-        vars(self).pop(name, None)
-        with torch.inference_mode(False):
-            self.add_state(name, widen(identity).to(self.device), fold, persistent=True)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        state = vars(self).get(name)
-        if state is None or name not in vars(self).get("_defaults", ()):
-            super().__setattr__(name, value)
-        elif state.shape != value.shape:
-            raise ValueError(
-                f"The state {name} of {type(self).__name__} has shape {tuple(state.shape)}, and "
-                f"cannot take a value of shape {tuple(value.shape)}."
-            )
-        elif value is not state:
-            state.copy_(value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # torch.multiprocessing unpickles into shared memory, where ranks would add to one tensor.
-        with torch.inference_mode(False):
-            vars(self).update({name: state[name].clone() for name in self._defaults})
-
-    def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
-        return functools.wraps(update)(functools.partial(update))
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Self:
-        """Follow a move to another device, but never a change of dtype."""
-        self._device = wide_device(fn(torch.zeros(1, device=self.device)).device)
-        with torch.inference_mode(False):
-            for name, default in self._defaults.items():
-                assert isinstance(default, Tensor)
-                self._defaults[name] = default.to(self._device)
-                vars(self)[name] = vars(self)[name].to(self._device)
-        return self

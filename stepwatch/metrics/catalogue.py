@@ -8,14 +8,7 @@ from torch import Tensor
 
 from stepwatch.metrics import reductions
 from stepwatch.metrics.kernels import PEAKS, SUMS
-from stepwatch.metrics.reductions import (
-    CentralMoments,
-    Count,
-    Moments,
-    Sample,
-    SoftmaxEntropy,
-    Sum,
-)
+from stepwatch.metrics.reductions import CentralMoments, Count, Moments, Sample, SoftmaxEntropy, Sum
 from stepwatch.metrics.statistic import Request, Statistic
 
 
@@ -206,9 +199,10 @@ FUSED: dict[type[Statistic], tuple[str, ...]] = {
 }
 
 StatisticChoice = str | Statistic | type[Statistic]
+Choices = StatisticChoice | Iterable[StatisticChoice]
 
 
-def choose(stats: StatisticChoice | Iterable[StatisticChoice]) -> list[Statistic]:
+def choose(stats: Choices) -> list[Statistic]:
     """Return instances for names, classes and instances of statistics."""
     choices = [stats] if isinstance(stats, str) or not isinstance(stats, Iterable) else stats
     chosen = [_instance(choice) for choice in choices]

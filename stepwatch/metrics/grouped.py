@@ -2,16 +2,18 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from stepwatch.metrics.accumulator import Accumulator, widen
+from stepwatch.compat.metrics import remove_state, unsynced_copy
+from stepwatch.compat.tensors import widen
+from stepwatch.metrics.accumulator import Accumulator, Partial, Partials
 from stepwatch.metrics.catalogue import FUSED, summary_columns, summary_fields
 from stepwatch.metrics.kernels import PEAKS, SUMS, Summarizer
 from stepwatch.metrics.pieces import Piece, as_rows, blocks
-from stepwatch.metrics.plan import Recipe
+from stepwatch.metrics.plan import StatisticPlan
 from stepwatch.metrics.reductions import Bundle, Count, Max, Min, Sum, maxima, sums
 from stepwatch.metrics.statistic import Request, Statistic
 
@@ -20,18 +22,10 @@ Label = str | None  # A group's name. `None` is for what belongs to no group.
 _SUMS, _PEAKS = sums(len(SUMS)), maxima(len(PEAKS))
 
 
-class Cell(NamedTuple):
-    """A state, how it merges, and which group each of its rows is, if they are groups."""
-
-    bundle: Bundle
-    values: Tensor
-    labels: tuple[Any, ...] | None = None
-
-
 class OpenSlices(NamedTuple):
     """Names rows or columns that are complete only when all microbatches and ranks are merged."""
 
-    recipe: str
+    plan: str
     label: Label
     slices: Hashable
     size: int
@@ -58,78 +52,76 @@ class GroupedStatistics(Accumulator):
         self.statistics = list(statistics)
         self.labels = tuple(labels)
         self._fused = [statistic for statistic in statistics if type(statistic) in FUSED]
-        self._recipes = [Recipe(one) for one in statistics if type(one) not in FUSED]
-        self._masked_summary = Recipe(_Summary())
+        self._plans = [StatisticPlan(one) for one in statistics if type(one) not in FUSED]
+        self._masked_summary = StatisticPlan(_Summary())
         columns = summary_columns(self._fused)
         self._summarize = Summarizer(columns)
         self._group_indices: dict[tuple[int, ...], Tensor] = {}
-        self._cells: dict[Hashable, tuple[str, Bundle]] = {}
+        self._names: dict[Hashable, tuple[str, Bundle]] = {}
         if self._fused:
             # Named by what they hold, so that neither a checkpoint nor a MetricCollection gives
             # them to a metric that needs other columns.
             for key, bundle in (("summary_sums", _SUMS), ("summary_peaks", _PEAKS)):
-                self._cell(key, bundle, len(labels), name="_".join([key, *columns]))
-        for recipe in self._recipes:
-            self._cell(f"state_{recipe.key}", recipe.reduced, len(labels))
+                self._make_state(key, bundle, len(labels), name="_".join([key, *columns]))
+        for plan in self._plans:
+            self._make_state(f"state_{plan.key}", plan.reduced, len(labels))
 
     def update(self, pieces: Sequence[Piece], due: Tensor | None = None) -> None:
         """Add pieces of tensors. If `due` is a false tensor, the state stays as it is."""
         if self._fused:
             self._add_summaries(pieces, due)
-        for piece in pieces if self._recipes else ():
-            for recipe in self._recipes:
-                self._add_piece(recipe, piece, due)
+        for piece in pieces if self._plans else ():
+            for plan in self._plans:
+                self._add_piece(plan, piece, due)
 
     @property
     def needs_no_places(self) -> bool:
         """Whether `add_whole` can stand in for `update`."""
-        return not self._recipes
+        return not self._plans
 
     def add_whole(
         self, tensors: Sequence[Tensor], groups: tuple[int, ...], due: Tensor | None = None
     ) -> None:
         """Add real tensors with no mask to the statistics that the kernels compute."""
-        if tensors:
+        if tensors and self._fused:
             joined = groups.count(groups[0]) == len(groups)
             self._merge_summaries(self._summarize(tensors, due, joined=joined), groups, due)
 
-    def take(self) -> list[tuple[Hashable, Cell]]:
-        """Return copies of the cells, and start again in the same storage."""
-        cells = [(key, cell._replace(values=cell.values.clone())) for key, cell in self.cells()]
-        identities: Any = [self._defaults[name] for name, _ in self._cells.values()]
-        torch._foreach_copy_(list(map(self._state, self._cells)), identities)
-        return cells
+    def take(self) -> Partials:
+        return self._partials(self._take_states())
+
+    def with_states(self, merged: Mapping[Any, Partial]) -> Self:
+        copy = unsynced_copy(self, {})
+        # Other ranks may have rows and columns that this one lacks.
+        copy._names = {key: (f"merged_{n}", merged[key].merge) for n, key in enumerate(merged)}
+        vars(copy).update({name: merged[key].values for key, (name, _) in copy._names.items()})
+        return copy
+
+    def reset_if(self, condition: Tensor) -> None:
+        for merge, values, _ in self._partials(vars(self)).values():
+            values.copy_(torch.where(condition, merge.identity(1, values.device), values))
 
     def drop_slices(self) -> None:
         """Free the states of rows and columns, which would pile up as shapes vary."""
-        for key in [key for key in self._cells if isinstance(key, OpenSlices)]:
-            name, _ = self._cells.pop(key)
-            for registry in (vars(self), self._defaults, self._persistent, self._reductions):
-                del registry[name]
-
-    def compute(self) -> Any:
-        return self.finish(dict(self.cells()))
+        for key in [key for key in self._names if isinstance(key, OpenSlices)]:
+            remove_state(self, self._names.pop(key)[0])
 
     def has_data(self) -> Tensor:
         counts = [
-            cell.values[:, 0 if key == "summary_sums" else -1].sum()
-            for key, cell in self.cells()
+            state.values[:, 0 if key == "summary_sums" else -1].sum()
+            for key, state in self._partials(vars(self)).items()
             if key != "summary_peaks"
         ]
         return torch.stack(counts).sum() > 0
 
-    def cells(self) -> Iterator[tuple[Hashable, Cell]]:
-        for key, (name, bundle) in self._cells.items():
-            labels = None if isinstance(key, OpenSlices) else self.labels
-            yield key, Cell(bundle, vars(self)[name], labels)
-
-    def finish(self, cells: Mapping[Hashable, Cell]) -> dict[str, dict[Label, float]]:
-        """Turn merged cells into each statistic's values, with the overall one under `None`."""
+    def compute(self) -> Any:
+        """Return each statistic's values by group, with the overall one under `None`."""
+        states = self._partials(vars(self))
         values: dict[str, dict[Label, float]] = {}
         if self._fused:
-            totals, peaks = cells["summary_sums"], cells["summary_peaks"]
+            totals, peaks = states["summary_sums"], states["summary_peaks"]
             fields = summary_fields(_with_overall(totals), _with_overall(peaks))
-            labels = (None, *(totals.labels or ()))
+            labels = (None, *self.labels)
             seen = [
                 index
                 for index, count in enumerate(fields["count"].tolist())
@@ -139,19 +131,26 @@ class GroupedStatistics(Accumulator):
                 results: Any = statistic.finish(*(fields[name] for name in FUSED[type(statistic)]))
                 results = results.tolist()
                 values[statistic.name] = {labels[index]: results[index] for index in seen}
-        for recipe in self._recipes:
-            values[recipe.statistic.name] = _finish_recipe(recipe, cells)
+        for plan in self._plans:
+            values[plan.statistic.name] = _finish_plan(plan, states, self.labels)
         return {statistic.name: values[statistic.name] for statistic in self.statistics}
 
-    def _cell(self, key: Hashable, bundle: Bundle, rows: int, name: str = "") -> Tensor:
-        if key not in self._cells:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"_cells": "_names", "_recipes": "_plans"}  # As 0.1.0 pickled them.
+        super().__setstate__({renamed.get(name, name): value for name, value in state.items()})
+
+    def _partials(self, states: Mapping[str, Tensor]) -> Partials:
+        return {key: Partial(merge, states[name]) for key, (name, merge) in self._names.items()}
+
+    def _make_state(self, key: Hashable, bundle: Bundle, rows: int, name: str = "") -> Tensor:
+        if key not in self._names:
             name = name or str(key)
-            self._add_cell(name, bundle.identity(rows, self.device), bundle.fold)
-            self._cells[key] = name, bundle
+            self._add_wide_state(name, bundle.identity(rows, self.device), bundle.fold)
+            self._names[key] = name, bundle
         return self._state(key)
 
     def _state(self, key: Hashable) -> Tensor:
-        return vars(self)[self._cells[key][0]]
+        return vars(self)[self._names[key][0]]
 
     def _add_summaries(self, pieces: Sequence[Piece], due: Tensor | None) -> None:
         whole = [piece for piece in pieces if piece.mask is None]
@@ -167,9 +166,10 @@ class GroupedStatistics(Accumulator):
             totals, peaks = torch.where(due, totals, 0.0), torch.where(due, peaks, -torch.inf)
         all_totals, all_peaks = self._state("summary_sums"), self._state("summary_peaks")
         if len(rows) == 1:
-            all_totals.narrow(0, groups[0], 1).add_(totals)
-            highest = all_peaks.narrow(0, groups[0], 1)
-            torch.maximum(highest, peaks, out=highest)
+            if len(all_totals) > 1:
+                all_totals, all_peaks = (s.narrow(0, groups[0], 1) for s in (all_totals, all_peaks))
+            all_totals.add_(totals)
+            torch.maximum(all_peaks, peaks, out=all_peaks)
         else:
             index = self._index_of(groups)
             all_totals.index_add_(0, index, totals)
@@ -180,50 +180,49 @@ class GroupedStatistics(Accumulator):
         if index is None or index.device != self.device:
             if len(self._group_indices) >= 64:
                 self._group_indices.popitem()  # The oldest stay: a graph may have captured them.
-            index = self._group_indices[groups] = torch.tensor(groups).to(
-                self.device, non_blocking=True
-            )
+            index = torch.tensor(groups).to(self.device, non_blocking=True)
+            self._group_indices[groups] = index
         return index
 
-    def _add_piece(self, recipe: Recipe, piece: Piece, due: Tensor | None) -> None:
-        state = vars(self)[f"state_{recipe.key}"][piece.group]
+    def _add_piece(self, plan: StatisticPlan, piece: Piece, due: Tensor | None) -> None:
+        state = vars(self)[f"state_{plan.key}"][piece.group]
         if piece.values.layout is not torch.strided:
             piece = piece._replace(values=piece.values.to_dense())
         # Tensors with no fixed positions carry on from those seen so far.
         first_position = state[-1].long() + piece.place.salt
-        if recipe.dim is None:
-            _merge(recipe.reduced, state, self._reduce_elements(recipe, piece, first_position), due)
+        if plan.dim is None:
+            _merge(plan.reduced, state, self._reduce_elements(plan, piece, first_position), due)
             return
 
-        slices = self._reduce_slices(recipe, piece)
-        name = piece.place.rows if recipe.dim == -1 else piece.place.columns
+        slices = self._reduce_slices(plan, piece)
+        name = piece.place.rows if plan.dim == -1 else piece.place.columns
         if name is not None and len(slices):
-            key = OpenSlices(recipe.key, self.labels[piece.group], name, len(slices))
-            _merge(recipe.sliced, self._cell(key, recipe.sliced, len(slices)), slices, due)
+            key = OpenSlices(plan.key, self.labels[piece.group], name, len(slices))
+            _merge(plan.sliced, self._make_state(key, plan.sliced, len(slices)), slices, due)
             return
-        if recipe.dim == -1 and piece.place.share_rows is not None:
+        if plan.dim == -1 and piece.place.share_rows is not None:
             shares = piece.place.share_rows(slices)
-            slices = slices[:0] if shares is None else recipe.sliced.fold(shares)
+            slices = slices[:0] if shares is None else plan.sliced.fold(shares)
         if len(slices):
-            _merge(recipe.reduced, state, recipe.reduce_slices(slices, first_position), due)
+            _merge(plan.reduced, state, plan.reduce_slices(slices, first_position), due)
 
-    def _reduce_elements(self, recipe: Recipe, piece: Piece, first: Tensor | int) -> Tensor:
-        states = [recipe.reduced.identity(1, self.device)[0]]
+    def _reduce_elements(self, plan: StatisticPlan, piece: Piece, first: Tensor | int) -> Tensor:
+        states = [plan.reduced.identity(1, self.device)[0]]
         for span, block, mask in self._blocks(piece):
             positions = partial(self._positions, piece, span, first)
-            states.append(recipe.reduce_block(block, mask, positions))
-        return recipe.reduced.fold(torch.stack(states))
+            states.append(plan.reduce_block(block, mask, positions))
+        return plan.reduced.fold(torch.stack(states))
 
-    def _reduce_slices(self, recipe: Recipe, piece: Piece) -> Tensor:
+    def _reduce_slices(self, plan: StatisticPlan, piece: Piece) -> Tensor:
         height, width = as_rows(piece.values).shape
-        if recipe.dim == -1:
-            states = own = recipe.sliced.identity(height, self.device)
+        if plan.dim == -1:
+            states = own = plan.sliced.identity(height, self.device)
         else:
-            states = recipe.sliced.identity(piece.place.width or width, self.device)
+            states = plan.sliced.identity(piece.place.width or width, self.device)
             own = states[piece.place.first_column :]
         for (rows, columns), block, mask in self._blocks(piece):
-            target = own[rows if recipe.dim == -1 else columns]
-            _merge(recipe.sliced, target, recipe.slice_block(block, mask), None)
+            target = own[rows if plan.dim == -1 else columns]
+            _merge(plan.sliced, target, plan.slice_block(block, mask), None)
         return states
 
     def _blocks(self, piece: Piece) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor | None]]:
@@ -247,18 +246,19 @@ def _merge(bundle: Bundle, state: Tensor, addition: Tensor, due: Tensor | None) 
     state.copy_(merged if due is None else torch.where(due, merged, state))
 
 
-def _with_overall(cell: Cell) -> Tensor:
-    return torch.cat([cell.bundle.fold(cell.values)[None], cell.values])
+def _with_overall(state: Partial) -> Tensor:
+    return torch.cat([state.merge.fold(state.values)[None], state.values])
 
 
-def _finish_recipe(recipe: Recipe, cells: Mapping[Hashable, Cell]) -> dict[Label, float]:
-    closed = cells[f"state_{recipe.key}"]
-    states = dict(zip(closed.labels or (), closed.values, strict=True))
-    for key, cell in cells.items():
-        if isinstance(key, OpenSlices) and key.recipe == recipe.key:
+def _finish_plan(
+    plan: StatisticPlan, partials: Partials, labels: Sequence[Label]
+) -> dict[Label, float]:
+    states = dict(zip(labels, partials[f"state_{plan.key}"].values, strict=True))
+    for key, slices in partials.items():
+        if isinstance(key, OpenSlices) and key.plan == plan.key:
             state = states[key.label]
-            late = recipe.reduce_slices(cell.values, state[-1].long())
-            states[key.label] = recipe.reduced.fold(torch.stack([state, late]))
-    overall = recipe.reduced.fold(torch.stack(list(states.values())))
-    values = {label: recipe.finish(state) for label, state in {**states, None: overall}.items()}
+            late = plan.reduce_slices(slices.values, state[-1].long())
+            states[key.label] = plan.reduced.fold(torch.stack([state, late]))
+    overall = plan.reduced.fold(torch.stack(list(states.values())))
+    values = {label: plan.finish(state) for label, state in {**states, None: overall}.items()}
     return {label: value for label, value in values.items() if value is not None}

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from stepwatch.metrics.reductions import Bundle, Count, Positions, Reduction
 from stepwatch.metrics.statistic import Statistic
 
 
-class Recipe:
+class StatisticPlan:
     """A statistic, and the shape of the states that it asks for, which a dry run finds out.
 
     Every state ends in a count, which tells whether anything went into it.
@@ -26,9 +27,8 @@ class Recipe:
 
     def __init__(self, statistic: Statistic) -> None:
         self.statistic = statistic
-        settings = sorted(
-            item for item in vars(statistic).items() if isinstance(item[1], int | float | str)
-        )
+        plain = int | float | str
+        settings = sorted(item for item in vars(statistic).items() if isinstance(item[1], plain))
         self.key = statistic.name + (f"_{zlib.crc32(repr(settings).encode())}" if settings else "")
 
         probe = _probe()
@@ -44,9 +44,8 @@ class Recipe:
             probe = self.slice_block(probe, None)
             inputs = self.sliced.results(probe)[:-1]
             probe = probe[:, -1]
-        self.reduced = _bundle(
-            self._checked("reduce", statistic.reduce(*inputs), probe.shape, None)
-        )
+        asked = self._checked("reduce", statistic.reduce(*inputs), probe.shape, None)
+        self.reduced = _bundle(asked)
 
     def rehearse(self) -> None:
         """Try the statistic on a small tensor, to find its faults before any report."""
@@ -78,11 +77,8 @@ class Recipe:
             corner = (part,) * inputs[0].ndim
             alone = _as_tuple(ask(*(tensor[corner] for tensor in inputs)))
             for whole, piece in zip(_as_tuple(ask(*inputs)), alone, strict=True):
-                if (
-                    not whole.values[corner]
-                    .double()
-                    .allclose(piece.values.double(), equal_nan=True)
-                ):
+                expected = whole.values[corner].double()
+                if not expected.allclose(piece.values.double(), equal_nan=True):
                     raise TypeError(
                         f"{self._method(method)} is not elementwise: it sees only a part of the "
                         "tensor, so x.mean(), x.std() and the like depend on the split. Ask for "
@@ -102,11 +98,8 @@ class Recipe:
         """Reduce rows or columns that are complete. Those that were all padding are left out."""
         *results, counts = self.sliced.results(states)
         asked = self._checked("reduce", self.statistic.reduce(*results), counts.shape, None)
-        return _partials(
-            asked,
-            counts > 0,
-            lambda: torch.arange(len(counts), device=counts.device) + first_position,
-        )
+        indices = partial(torch.arange, len(counts), device=counts.device)
+        return _partials(asked, counts > 0, lambda: indices() + first_position)
 
     def finish(self, state: Tensor) -> float | None:
         *results, count = self.reduced.results(state)

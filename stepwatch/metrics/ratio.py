@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.metrics.accumulator import Accumulator, widen
+from stepwatch.compat.tensors import widen
+from stepwatch.metrics.accumulator import Accumulator
 
 
 class RatioOfSums(Accumulator):
@@ -26,8 +27,8 @@ class RatioOfSums(Accumulator):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._add_cell("total", torch.zeros(()), "sum")
-        self._add_cell("weight", torch.zeros(()), "sum")
+        self._add_wide_state("total", torch.zeros(()), "sum")
+        self._add_wide_state("weight", torch.zeros(()), "sum")
 
     def update(self, total: Tensor | float, weight: Tensor | float = 1) -> None:
         """Add to both sums. A tensor with several elements adds all of them."""

@@ -106,6 +106,16 @@ class Min(Max):
         return -state[..., 0]
 
 
+class Stack(Reduction):
+    """Keeps the ranks' states side by side, for a metric that merges them in a way of its own."""
+
+    identity = (0.0,)
+
+    @staticmethod
+    def fold(states: Tensor) -> Tensor:
+        return states.flatten(0, 1)
+
+
 class CentralMoments(NamedTuple):
     mean: Tensor
     variance: Tensor
@@ -168,9 +178,8 @@ class SoftmaxEntropy(Reduction):
         absent = peaks == -math.inf
         gap = torch.where(absent, 0.0, peaks - peak)
         scale = torch.where(absent, 0.0, gap.exp())
-        return torch.stack(
-            [peak, (scale * mass).sum(0), (scale * (moment + mass * gap)).sum(0)], -1
-        )
+        mass, moment = (scale * mass).sum(0), (scale * (moment + mass * gap)).sum(0)
+        return torch.stack([peak, mass, moment], -1)
 
     @staticmethod
     def result(state: Tensor) -> Tensor:

@@ -7,40 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.metrics.accumulator import Accumulator, widen
+from stepwatch.compat.tensors import widen
+from stepwatch.metrics.accumulator import Accumulator
 from stepwatch.metrics.pieces import fit_mask
 
 # Those that depend on the shares alone, and so have a pooled form.
 _OF_SHARES = (
-    "balance_loss",
-    "choice_imbalance",
-    "score_imbalance",
-    "coupling",
-    "alignment",
-    "choice_max_over_mean",
-    "dispatch_imbalance",
-    "dispatch_max_over_mean",
-    "inactive_fraction",
-    "dispatch_distance",
+    *("balance_loss", "choice_imbalance", "score_imbalance", "coupling", "alignment"),
+    *("choice_max_over_mean", "dispatch_imbalance", "dispatch_max_over_mean"),
+    *("inactive_fraction", "dispatch_distance"),
 )
-_MEANS = (
-    *_OF_SHARES,
-    "dispatch_overlap",
-    "boundary_margin",
-    "bias_mean",
-    "bias_std",
-    "bias_range",
-    "bias_absmax",
-    "bias_score_correlation",
-    "bias_choice_correlation",
-    "bias_dispatch_correlation",
+_OF_BIAS = (
+    *(f"bias_{name}" for name in ("mean", "std", "range", "absmax")),
+    *(f"bias_{share}_correlation" for share in ("score", "choice", "dispatch")),
 )
-VALUES = (
-    *_MEANS,
-    *(f"{name}_pooled" for name in _OF_SHARES),
-    "balance_loss_max",
-    "balance_loss_gap",
-)
+_MEANS = (*_OF_SHARES, "dispatch_overlap", "boundary_margin", *_OF_BIAS)
+_POOLED = tuple(f"{name}_pooled" for name in _OF_SHARES)
+VALUES = (*_MEANS, *_POOLED, "balance_loss_max", "balance_loss_gap")
 
 _SCORE, _CHOICE, _DISPATCH = range(3)
 # A vector that varies by less than this share of its size is constant but for rounding.
@@ -103,12 +86,12 @@ class RouterStatistics(Accumulator):
                 "experts, not only those of the chosen ones."
             )
         self.experts, self.top_k = experts, top_k
-        self._add_cell("totals", torch.zeros(len(_MEANS)), "sum")
-        self._add_cell("sequences", torch.zeros(len(_MEANS)), "sum")
-        self._add_cell("shares", torch.zeros(3, experts), "sum")
-        self._add_cell("tokens", torch.zeros(3), "sum")
-        self._add_cell("negatives", torch.zeros(()), "sum")
-        self._add_cell("peak", torch.full((), -math.inf), "max")
+        self._add_wide_state("totals", torch.zeros(len(_MEANS)), "sum")
+        self._add_wide_state("sequences", torch.zeros(len(_MEANS)), "sum")
+        self._add_wide_state("shares", torch.zeros(3, experts), "sum")
+        self._add_wide_state("tokens", torch.zeros(3), "sum")
+        self._add_wide_state("negatives", torch.zeros(()), "sum")
+        self._add_wide_state("peak", torch.full((), -math.inf), "max")
 
     def update(
         self,
@@ -200,7 +183,25 @@ class RouterStatistics(Accumulator):
         return routing
 
     def compute(self) -> dict[str, Tensor]:
-        return finish(self.metric_state)  # type: ignore[arg-type]
+        if self.negatives:
+            raise ValueError(
+                "Some scores are negative, as logits are. Give them after the softmax or sigmoid, "
+                "and before any bias is added."
+            )
+        means = zip(_MEANS, self.totals / self.sequences, self.sequences, strict=True)
+        values = {name: mean for name, mean, sequences in means if sequences}
+        if not values:
+            return {}
+        score, choice, dispatch = self.shares / self.tokens.clamp(min=1)[:, None]
+        pooled = _of_scores(score, choice)
+        if "dispatch_overlap" in values:
+            pooled |= _of_dispatch(choice, dispatch)
+        for name, (value, defined) in pooled.items():
+            if defined is None or defined:
+                values[f"{name}_pooled"] = value
+        values["balance_loss_max"] = self.peak.clone()
+        values["balance_loss_gap"] = values["balance_loss"] - values["balance_loss_pooled"]
+        return values
 
     def has_data(self) -> Tensor:
         return self.tokens[_SCORE] > 0
@@ -227,29 +228,6 @@ def check_scores(scores: Tensor) -> None:
             f"{scores.dtype} of shape {tuple(scores.shape)}. If the router flattens its tokens, "
             "give scores.view(sequences, tokens, -1)."
         )
-
-
-def finish(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Turn the merged states of `RouterStatistics` into its values."""
-    if state["negatives"]:
-        raise ValueError(
-            "Some scores are negative, as logits are. Give them after the softmax or sigmoid, and "
-            "before any bias is added."
-        )
-    means = zip(_MEANS, state["totals"] / state["sequences"], state["sequences"], strict=True)
-    values = {name: mean for name, mean, sequences in means if sequences}
-    if not values:
-        return {}
-    score, choice, dispatch = state["shares"] / state["tokens"].clamp(min=1)[:, None]
-    pooled = _of_scores(score, choice)
-    if "dispatch_overlap" in values:
-        pooled |= _of_dispatch(choice, dispatch)
-    for name, (value, defined) in pooled.items():
-        if defined is None or defined:
-            values[f"{name}_pooled"] = value
-    values["balance_loss_max"] = state["peak"].clone()
-    values["balance_loss_gap"] = values["balance_loss"] - values["balance_loss_pooled"]
-    return values
 
 
 def _real_tokens(mask: Tensor | None, scores: Tensor) -> Tensor:

@@ -1,14 +1,13 @@
 """The class that users subclass for a new statistic."""
 
 import re
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from torch import Tensor
+from torchmetrics import Metric
 
 from stepwatch.metrics.reductions import Reduction
-
-if TYPE_CHECKING:
-    from torchmetrics import Metric
 
 Request = Reduction | tuple[Reduction, ...]
 
@@ -39,6 +38,7 @@ class Statistic:
 
     name: str
     degree: ClassVar[int | None] = None
+    _metric_class: ClassVar[Callable[..., Metric]]  # Set where it is defined: it needs this class.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -61,8 +61,6 @@ class Statistic:
             raise NotImplementedError(f"{type(self).__name__} must define finish().")
         return args[0]
 
-    def as_metric(self, **kwargs: Any) -> "Metric":
+    def as_metric(self, **kwargs: Any) -> Metric:
         """Return a torchmetrics `Metric` with `update(tensor, mask=None)` for this statistic."""
-        from stepwatch.metrics.tensor_statistics import SingleStatistic
-
-        return SingleStatistic(self, **kwargs)
+        return Statistic._metric_class(self, **kwargs)

@@ -7,24 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics.utilities.distributed import gather_all_tensors
 
-from stepwatch.metrics.catalogue import (
-    GRADIENT_STATISTICS,
-    ReplicaDrift,
-    StatisticChoice,
-    UpdateRatio,
-    choose,
-)
+from stepwatch.compat.metrics import GrowingMetric
+from stepwatch.metrics import catalogue
 from stepwatch.metrics.grouped import GroupedStatistics, OpenSlices
 from stepwatch.metrics.pieces import WHOLE, Piece, Place, as_real, fit_mask
-from stepwatch.metrics.plan import Recipe
+from stepwatch.metrics.plan import StatisticPlan
 from stepwatch.metrics.statistic import Statistic
 
 _MORE_ROWS = Place(columns="all")
 
 
-class TensorStatistics(GroupedStatistics):
+class TensorStatistics(GroupedStatistics, GrowingMetric):
     """Statistics of one long tensor, to which each update and each rank adds rows.
 
     `compute` returns a dict by statistic, with NaN for a value that cannot be had.
@@ -40,12 +34,12 @@ class TensorStatistics(GroupedStatistics):
         {'l2': 5.0, 'max': 4.0}
     """
 
-    def __init__(self, stats: StatisticChoice | Iterable[StatisticChoice], **kwargs: Any) -> None:
-        statistics = choose(stats)
+    def __init__(self, stats: catalogue.Choices, **kwargs: Any) -> None:
+        statistics = catalogue.choose(stats)
         for statistic in statistics:
-            if isinstance(statistic, ReplicaDrift | UpdateRatio):
+            if isinstance(statistic, catalogue.ReplicaDrift | catalogue.UpdateRatio):
                 raise ValueError(f"{statistic.name} compares tensors of a run: use TensorStats.")
-            Recipe(statistic).rehearse()
+            StatisticPlan(statistic).rehearse()
         super().__init__(statistics, **kwargs)
 
     def update(self, tensor: Tensor, mask: Tensor | None = None) -> None:  # type: ignore[override]
@@ -59,43 +53,29 @@ class TensorStatistics(GroupedStatistics):
             for name, values in super().compute().items()
         }
 
-    # The state of columns is made by the first update, which gives their number. A checkpoint,
-    # another metric or another rank may therefore have a state that this one lacks.
+    # The state of columns is made by the first update, which gives their number.
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        self._make_room_for([name.removeprefix(prefix) for name in state_dict])
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def make_room_for(self, names: Iterable[str]) -> None:
+        self._add_columns([int(n.rpartition("_")[2]) for n in names if n.startswith("open_")])
 
-    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
-        fixed = [name for key, (name, _) in self._cells.items() if not isinstance(key, OpenSlices)]
-        if not all(name in incoming_state for name in fixed):
+    def _check_mergeable(self, state: dict[str, Any]) -> None:
+        fixed = [name for key, (name, _) in self._names.items() if not isinstance(key, OpenSlices)]
+        if not all(name in state for name in fixed):
             raise ValueError(
                 "This state comes from a metric with other statistics, and cannot be merged. Give "
                 f"both the same: {', '.join(statistic.name for statistic in self.statistics)}."
             )
-        self._make_room_for(incoming_state)
-        super()._reduce_states(self._defaults | incoming_state)
 
-    def _sync_dist(
-        self, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None
-    ) -> None:
-        if any(recipe.dim == 0 for recipe in self._recipes):
-            widths = [0, *(key.size for key in self._cells if isinstance(key, OpenSlices))]
-            group = process_group or self.process_group
-            gathered = dist_sync_fn(torch.tensor(widths, device=self.device), group=group)
-            self._add_columns(torch.cat(gathered).tolist())
-            self._cache = self._defaults | (self._cache or {})
-            self._reductions = dict(sorted(self._reductions.items()))  # One order on all ranks.
-        super()._sync_dist(dist_sync_fn, process_group)
-
-    def _make_room_for(self, names: Iterable[str]) -> None:
-        self._add_columns([int(n.rpartition("_")[2]) for n in names if n.startswith("open_")])
+    def _make_room_for_ranks(self, gather: Callable[[Tensor], list[Tensor]]) -> None:
+        if any(plan.dim == 0 for plan in self._plans):
+            widths = [0, *(key.size for key in self._names if isinstance(key, OpenSlices))]
+            self._add_columns(torch.cat(gather(torch.tensor(widths, device=self.device))).tolist())
 
     def _add_columns(self, widths: Iterable[int]) -> None:
-        for recipe, width in itertools.product(self._recipes, filter(None, widths)):
-            if recipe.dim == 0:
-                key = OpenSlices(recipe.key, None, _MORE_ROWS.columns, width)
-                self._cell(key, recipe.sliced, width)
+        for plan, width in itertools.product(self._plans, filter(None, widths)):
+            if plan.dim == 0:
+                key = OpenSlices(plan.key, None, _MORE_ROWS.columns, width)
+                self._make_state(key, plan.sliced, width)
 
 
 class SingleStatistic(TensorStatistics):
@@ -109,11 +89,14 @@ class SingleStatistic(TensorStatistics):
         return value
 
 
+Statistic._metric_class = SingleStatistic
+
+
 class GradientStatistics(TensorStatistics):
     """`l2`, `mean`, `absmax`, `zero_fraction` and `nonfinite` over many tensors, in one pass.
 
-    Ranks are taken to hold different tensors. For copies, as under DDP, pass
-    `sync_on_compute=False`, or let the `GradientStats` callback work out the sharding.
+    Ranks are taken to hold different tensors, as those of `state.gradients` are. For copies, such
+    as each `.grad` under DDP, pass `sync_on_compute=False`.
 
     Example:
         >>> metric = GradientStatistics()
@@ -123,7 +106,7 @@ class GradientStatistics(TensorStatistics):
     """
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(GRADIENT_STATISTICS, **kwargs)
+        super().__init__(catalogue.GRADIENT_STATISTICS, **kwargs)
 
     def update(self, gradients: Tensor | Iterable[Tensor | None]) -> None:  # type: ignore[override]
         """Add a tensor or several. `None`, the gradient of an unused parameter, is left out."""

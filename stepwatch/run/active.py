@@ -1,18 +1,15 @@
 """The run in progress, for the functions that user code calls without a handle to it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepwatch.compat.ops import ordered_op, rebuilt
+from stepwatch.compat.autograd import in_backward
+from stepwatch.compat.ops import not_compiled, ordered_op, rebuilt
 from stepwatch.compat.trees import detached
 
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
-
-# Not thread-local: backward passes run on threads of their own.
-runs: list["Run"] = []
+runs: list[Any] = []  # Not thread-local: backward passes run on threads of their own.
 
 
 class _Recorded:
@@ -25,10 +22,6 @@ class _Recorded:
 
 
 recorded = _Recorded()
-
-
-def current() -> "Run | None":
-    return runs[-1] if runs else None
 
 
 def record(*, outputs: Any = None, loss: Tensor | float | None = None) -> None:
@@ -57,9 +50,9 @@ def record(*, outputs: Any = None, loss: Tensor | float | None = None) -> None:
 
 def _admit(loss: Tensor | float | None, has_outputs: bool) -> bool:
     """Return whether a call of `record` belongs to a microbatch, and if so take its loss."""
-    recomputed = torch._C._current_graph_task_id() != -1
+    recomputed = in_backward()
     repeats = has_outputs and (recorded.outputs_coming or recorded.outputs is not None)
-    if recomputed or not (runs and runs[-1].intake.admit_record(repeats_outputs=repeats)):
+    if recomputed or not (runs and runs[-1].results.admit_record(repeats_outputs=repeats)):
         return False
     recorded.outputs_coming |= has_outputs
     if loss is not None:
@@ -85,7 +78,7 @@ def take_recorded() -> tuple[Any, Tensor | float | None]:
     return taken
 
 
-@torch._disable_dynamo
+@not_compiled
 def gradients_ready() -> None:
     """Mark the point at which a step's gradients are complete: before clipping and the optimizer.
 

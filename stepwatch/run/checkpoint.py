@@ -3,43 +3,43 @@
 import copy
 import io
 import pickle
-import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.core.errors import warn
+from stepwatch.core.progress import length_of
+from stepwatch.run.run import Run
 
 FORMAT = 1
 
 Checkpoint = dict[str, Any]
 
 
-def save(run: "Run") -> Checkpoint:
+def gather(run: Run) -> Checkpoint:
     """Return the state of all ranks, on each of them."""
-    return assemble(run, run.ranks.gather(f"the checkpoint after step {run.step}", own_share(run)))
+    purpose = f"the checkpoint after step {run.progress.steps}"
+    return assemble(run, run.ranks.gather(own_share(run), purpose))
 
 
-def own_share(run: "Run") -> bytes:
+def own_share(run: Run) -> bytes:
     metrics = run.metric_states.save()
-    callbacks = run.dispatcher.named.items()
-    return to_bytes(
-        {name: {"state": c.state_dict(), "metrics": metrics[name]} for name, c in callbacks}
-    )
+    callbacks = run.callbacks.named.items()
+    share = {name: {"state": c.state_dict(), "metrics": metrics[name]} for name, c in callbacks}
+    return to_bytes(share)
 
 
-def assemble(run: "Run", shares: list[bytes]) -> Checkpoint:
+def assemble(run: Run, shares: list[bytes]) -> Checkpoint:
     open_epoch = run.resumed_epoch
-    for current in run.passes:
+    for current in run.progress.passes:
         if current.phase == "train":
             done = current.earlier + current.microbatches
-            open_epoch = {"microbatches": done, "complete": done == current.length}
-    return at_position(run.step, run.epoch) | {
+            open_epoch = {"microbatches": done, "complete": done == length_of(current.loader)}
+    return at_position(run.progress.steps, run.progress.epochs) | {
         "open_epoch": open_epoch,
-        "open_window": run.window_microbatches,
+        "open_window": run.progress.microbatches,
         "loss_reference": run.loss.saved_reference(),
-        "ranks": [_from_own_ranks(share) for share in shares],
+        "ranks": [from_bytes(share, trusted=True) for share in shares],
     }
 
 
@@ -75,47 +75,40 @@ def check_format(checkpoint: Any) -> Checkpoint:
 
 def at_position(step: int, epoch: int) -> Checkpoint:
     """Stand in for the state in a checkpoint that was written without stepwatch."""
-    return {
-        "format": FORMAT,
-        "step": step,
-        "epoch": epoch,
-        "open_epoch": None,
-        "open_window": 0,
-        "loss_reference": None,
-        "ranks": [],
-    }
+    nothing_open: Checkpoint = {"open_epoch": None, "open_window": 0, "loss_reference": None}
+    return {"format": FORMAT, "step": step, "epoch": epoch, **nothing_open, "ranks": []}
 
 
-def load(run: "Run", checkpoint: Checkpoint) -> None:
-    run.step, run.epoch = checkpoint["step"], checkpoint["epoch"]
+def load_position(run: Run, checkpoint: Checkpoint) -> None:
+    run.progress.steps, run.progress.epochs = checkpoint["step"], checkpoint["epoch"]
     run.resumed_epoch = checkpoint["open_epoch"]
-    run.resumed = run.step > 0
-    run.capture.advance(run.step + 1)
+    run.resumed = run.progress.steps > 0
+    run.capture.advance(run.progress.steps + 1)
     run.loss.restore_reference(checkpoint["loss_reference"])
-    if checkpoint["open_window"] and run.setup.training:
-        warnings.warn(
+    if checkpoint["open_window"] and run.progress.training:
+        warn(
             f"This state was taken {checkpoint['open_window']} microbatches into step "
-            f"{run.step + 1}, and that step begins anew without them. If the parameters still hold "
-            "their gradients, call zero_grad(). Take the state between steps to lose nothing.",
-            stacklevel=2,
+            f"{run.progress.steps + 1}, and that step begins anew without them. If the parameters "
+            "still hold their gradients, call zero_grad(). Take the state between steps to lose "
+            "nothing."
         )
+
+
+def load_callbacks(run: Run, checkpoint: Checkpoint) -> None:
     ranks = checkpoint["ranks"]
     if not ranks:
         return
     # Every saved rank's metrics go to exactly one rank, however many there are now.
     shares = ranks[run.ranks.rank :: run.ranks.size]
     own = (shares or ranks)[0]
-    for name, callback in run.dispatcher.named.items():
+    for name, callback in run.callbacks.named.items():
         if name in own:
             if own[name]["state"]:
                 callback.load_state_dict(copy.deepcopy(own[name]["state"]))
             run.metric_states.load(name, [s[name]["metrics"] for s in shares if name in s])
-    unused = [n for n, saved in own.items() if n not in run.dispatcher.named and saved["state"]]
+    unused = [n for n, saved in own.items() if n not in run.callbacks.named and saved["state"]]
     if unused:
-        warnings.warn(
-            f"The checkpoint has state for {', '.join(unused)}, which this run lacks.",
-            stacklevel=2,
-        )
+        warn(f"The checkpoint has state for {', '.join(unused)}, which this run lacks.")
 
 
 def to_bytes(value: Any) -> bytes:
@@ -124,9 +117,5 @@ def to_bytes(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def from_bytes(payload: bytes) -> Any:
-    return torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
-
-
-def _from_own_ranks(payload: bytes) -> Any:
-    return torch.load(io.BytesIO(payload), map_location="cpu", weights_only=False)
+def from_bytes(payload: bytes, *, trusted: bool = False) -> Any:
+    return torch.load(io.BytesIO(payload), map_location="cpu", weights_only=not trusted)

@@ -1,152 +1,126 @@
-"""Calls the callbacks' hooks, and takes what they log."""
+"""Calls the callbacks' hooks."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
 
-from stepwatch.core.builtin import BuiltIn
-from stepwatch.core.callback import Callback
+from stepwatch.core.capture import Capture
 from stepwatch.core.errors import GuardError
-from stepwatch.run.reports.logbook import Logbook
-from stepwatch.run.reports.metric_values import compute_and_reset
+from stepwatch.core.progress import Event, Progress
+from stepwatch.core.state import State
+from stepwatch.distributed.ranks import Ranks
+from stepwatch.run.binding import Bound
+from stepwatch.run.reports.pending_row import PendingRow
 
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+Arguments = Callable[[], tuple[Any, ...]]
 
-_CAPTURED_HOOKS = ("on_microbatch_end", "on_gradients_ready")
-
-
-def claims_of(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Return the owner of each key that is known before the run, or raise if one has two."""
-    owners: dict[str, Callback] = {}
-    for callback in callbacks:
-        for key in callback._claims() if isinstance(callback, BuiltIn) else ():
-            _claim(owners, key, callback)
-    return owners
+_CAPTURED = ("on_microbatch_end", "on_gradients_ready", "watch")
+_SCHEDULED = (*_CAPTURED, "on_microbatch_start", "on_train_step_end")
+# A row is completed and judged even if a managed hook before has raised.
+_COMPLETED = ("on_train_step_end", "on_epoch_end", "on_before_report", "on_report")
 
 
-def _claim(owners: dict[str, Callback], key: str, callback: Callback) -> None:
-    owner = owners.setdefault(key, callback)
-    if owner is not callback:
-        raise ValueError(
-            f"{type(owner).__name__} and {type(callback).__name__} both log the key {key!r}. "
-            "Remove one, or rename its key; TensorStats takes name= for that."
-        )
+class Running(NamedTuple):
+    """The hook that is running, the row that it logs to, and the flag that masks it in a graph."""
 
-
-def _overrides(callback: Callback, hook: str) -> bool:
-    method = getattr(callback, hook)
-    return getattr(method, "__func__", None) is not getattr(BuiltIn, hook)
-
-
-def _numbered(names: Sequence[str]) -> Iterator[str]:
-    seen: Counter[str] = Counter()
-    for name in names:
-        seen[name] += 1
-        yield name if seen[name] == 1 else f"{name}#{seen[name]}"
+    hook: str
+    bound: Bound
+    row: PendingRow | None
+    due: Tensor | None = None
 
 
 class Dispatcher:
-    """Runs one hook of every callback that overrides it.
+    """Runs one hook of all callbacks, in stages that are either managed or not."""
 
-    Attributes:
-        named: The callbacks, under the names by which a checkpoint knows them.
-        built_ins: The built-in ones among them, in an order that does not depend on the user's.
-    """
+    state: State
+    ranks: Ranks
 
-    def __init__(self, run: "Run", callbacks: Sequence[Callback]) -> None:
-        names = [c._identity() if isinstance(c, BuiltIn) else type(c).__name__ for c in callbacks]
-        self.named = dict(zip(_numbered(names), callbacks, strict=True))
-        self.built_ins = {n: c for n, c in sorted(self.named.items()) if isinstance(c, BuiltIn)}
-        self._run = run
-        self._owners = claims_of(callbacks)
-        self._listeners: dict[str, list[Callback]] = {}
-        self._caller: Callback | None = None
-        self._logbook: Logbook | None = None
-        self._due: Tensor | None = None
-        self._raised_by_all: GuardError | None = None
+    def __init__(self, progress: Progress, capture: Capture) -> None:
+        self._progress, self._capture = progress, capture
+        self.running: Running | None = None
+        self._stages: dict[str, list[list[Bound]]] = {}
 
-    def listeners(self, hook: str) -> list[Callback]:
-        if hook not in self._listeners:
-            candidates = self.built_ins if hook.startswith("_") else self.named
-            self._listeners[hook] = [c for c in candidates.values() if _overrides(c, hook)]
-        return self._listeners[hook]
+    def bind(self, hook: str, bounds: list[Bound]) -> None:
+        self._stages[hook] = [list(stage) for _, stage in groupby(bounds, lambda b: b.managed)]
 
-    def private(self, hook: str, *args: Any) -> None:
-        for callback in self.listeners(hook):
-            try:
-                getattr(callback, hook)(*args)
-            except GuardError as error:
-                self._stamp(error)
-                raise
+    def notify(self, name: str, detail: Any = None) -> None:
+        if self._stages.get("on_progress"):
+            event = (Event(name, detail),)
+            self.call("on_progress", None, lambda: event)
 
-    def public(
+    def call(
         self,
         hook: str,
-        logbook: Logbook | None,
-        arguments: Callable[[], tuple[Any, ...]] = tuple,
+        row: PendingRow | None,
+        arguments: Arguments = tuple,
         *,
-        scheduled: bool = False,
+        managed: bool = True,
     ) -> None:
-        """Call `hook`. A guard that trips lets the other callbacks have their turn first."""
-        run = self._run
+        stages = iter(self._stages.get(hook, ()))
+        try:
+            for stage in stages:
+                if not stage[0].managed:
+                    self._call_unmanaged(hook, stage, row, arguments)
+                elif managed:
+                    self.call_managed(hook, stage, row, lambda: (self.state, *arguments()))
+        finally:
+            for stage in stages if hook in _COMPLETED else ():
+                if not stage[0].managed:
+                    self._call_unmanaged(hook, stage, row, arguments)
+
+    def call_managed(
+        self, hook: str, stage: list[Bound], row: PendingRow | None, arguments: Arguments
+    ) -> None:
+        """A guard that trips lets the other callbacks have their turn first."""
+        progress, capture, outer = self._progress, self._capture, self.running
+        call_in_graph = capture.call_hook if hook in _CAPTURED else None
+        scheduled = hook in _SCHEDULED and progress.phase == "train"
         tripped: list[GuardError] = []
-        for callback in self.listeners(hook):
-            due = None
-            call_in_graph = run.capture.call_hook if hook in _CAPTURED_HOOKS else None
-            if call_in_graph:
-                if not run.capture.wants(callback._schedule):
-                    continue
-                due = run.capture.flag(callback._schedule)
-            elif scheduled and not callback._schedule.due(run.state.step):
+        for bound in stage:
+            schedule = bound.callback._schedule
+            if scheduled and not capture.wants(schedule):
                 continue
-            self._caller, self._logbook, self._due = callback, logbook, due
+            self.running = Running(hook, bound, row, capture.flag(schedule))
             try:
                 with outside_inference_mode():
                     if call_in_graph:
-                        call_in_graph(callback, hook)
+                        call_in_graph(bound.callback, hook, bound.function, arguments())
                     else:
-                        getattr(callback, hook)(run.state, *arguments())
+                        bound.function(*arguments())
             except GuardError as error:
-                if error is self._raised_by_all:
+                if error is self.ranks.raised:
                     raise
-                tripped.append(self._stamp(error))
+                tripped.append(self._stamped(error))
             finally:
-                self._caller = self._logbook = self._due = None
+                self.running = outer
         if tripped:
             first = min(tripped, key=lambda error: (error.step, type(error).__name__, str(error)))
-            run.ranks.trip(first, f"{hook} of step {run.state.step} ({run.phase})")
+            self.ranks.trip(first, f"{hook} of step {progress.step} ({progress.phase})")
 
-    def log(self, key: str, value: Any, weight: Any) -> None:
-        if self._logbook is None or self._caller is None:
-            raise RuntimeError(
-                f"state.log({key!r}) has no row to go to. Call it from a hook other than on_report "
-                "and on_exception."
-            )
-        if not isinstance(key, str) or key in ("", "step"):
-            raise ValueError(f"state.log needs a text key other than 'step', not {key!r}.")
-        run = self._run
-        entries = [(key, value, weight)]
-        if isinstance(value, Metric | MetricCollection):
+    def _call_unmanaged(
+        self, hook: str, stage: list[Bound], row: PendingRow | None, arguments: Arguments
+    ) -> None:
+        outer, verdicts = self.running, []
+        for bound in stage:
+            self.running = Running(hook, bound, row)
             try:
-                entries = compute_and_reset(key, value, run.ranks, run.capture)
-            except GuardError as error:  # From the meeting of ranks that this takes.
-                self._raised_by_all = error
-                raise
-        loader = run.state.loader
-        suffix = "" if loader is None or f"/{loader}/" in f"/{key}/" else f"/{loader}"
-        for name, value, weight in entries:
-            _claim(self._owners, name + suffix, self._caller)
-            self._logbook.add(name + suffix, value, weight, self._due)
+                bound.function(self.state, *arguments())
+            except GuardError as error:
+                verdicts.append(self._stamped(error))
+                if hook != "on_report":
+                    raise
+            finally:
+                self.running = outer
+        if verdicts:  # The earliest step's wins, as it would with report_every=1.
+            raise min(verdicts, key=lambda error: error.step or 0)
 
-    def _stamp(self, error: GuardError) -> GuardError:
+    def _stamped(self, error: GuardError) -> GuardError:
         if getattr(error, "step", None) is None:
-            error.step = self._run.state.step
+            error.step = self._progress.step
         vars(error).setdefault("rank", None)
         vars(error).setdefault("details", {})
         return error

@@ -1,24 +1,24 @@
 """The end of a run that failed. Nothing here may hide the error, or wait long for another rank."""
 
 import os
+import threading
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from stepwatch.callbacks.row_guard import RowGuard
-from stepwatch.core.errors import GuardError
+from stepwatch.core.errors import GuardError, headline, warn
 from stepwatch.run import checkpoint
 from stepwatch.run.failure_notice import Notice
-from stepwatch.run.reports import ledger
-from stepwatch.run.reports.reporter import Waiting, headline
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.run.reports import exchange
+from stepwatch.run.reports.reporter import Waiting
+from stepwatch.run.run import Run
 
 
-class LastWords(NamedTuple):
+class RankFailure(NamedTuple):
+    """What a failing rank leaves for the others."""
+
     notice: Notice
     time: float
     waiting: Waiting
@@ -29,32 +29,44 @@ class LastWords(NamedTuple):
         return f"{self.notice.error}: {self.notice.message}"
 
 
-def wind_down(run: "Run", error: BaseException) -> None:
+def wind_down(run: Run, error: BaseException) -> None:
     """Deliver the rows so far, keep the state for a last checkpoint, and tell of the failure."""
+    run.dispatcher.running = None  # A thread that is stuck may be in a hook.
     step, failed_at = run.state.step, time.time()
     with best_effort():
-        if run.ready and run.gradients.stepped and not run.capture.active:
-            run.close_step()
+        if run.progress.ready and run.progress.stepped and not run.capture.active:
+            run.close_step(managed=False)
     state = None
     with best_effort():
         state = checkpoint.own_share(run) if run.started else None
-    waiting: Waiting = [], ledger.pack([])
+    waiting: Waiting = [], exchange.pack([])
     with best_effort():  # The device may be what has failed.
         waiting = run.reporter.waiting()
     with best_effort():
-        heard = run.ranks.last_words(LastWords(Notice.of(error, step), failed_at, waiting, state))
+        own = RankFailure(Notice.of(error, step), failed_at, waiting, state)
+        heard = run.ranks.gather_unwaited(own)
         with best_effort():
             _salvage(run, error, heard)
         if not isinstance(error, SystemExit) or error.code:
             _announce_first_cause(run, heard)
-    for callback in run.dispatcher.listeners("on_exception"):
+    for bound in run.callbacks.hooks["on_exception"]:
         with best_effort():
-            callback.on_exception(run.state, error)
+            bound.function(run.state, error)
     run.reporter.close()
     run.ranks.leave_together()
 
 
-def announce(run: "Run", notice: Notice) -> None:
+def wind_down_within(run: Run, error: BaseException, patience: float) -> None:
+    """In yet another thread, since reading the rows from a stuck device never ends."""
+    closer = threading.Thread(target=wind_down, args=(run, error), daemon=True)
+    closer.start()
+    closer.join(patience)
+    innocent = set(range(run.ranks.size)) - set(vars(error).get("ranks", ()))
+    if closer.is_alive() and run.ranks.rank == min(innocent, default=0):
+        _announce(run, Notice.of(error, run.progress.steps))
+
+
+def _announce(run: Run, notice: Notice) -> None:
     """Write the failure file and the annotation, where they are wanted. It needs no other rank."""
     if run.settings.failure_file is not None:
         with best_effort():
@@ -65,51 +77,49 @@ def announce(run: "Run", notice: Notice) -> None:
             print(f"\n{notice.annotation()}", flush=True)
 
 
-def _announce_first_cause(run: "Run", heard: list[LastWords | None]) -> None:
+def _announce_first_cause(run: Run, heard: list[RankFailure | None]) -> None:
     """Rank 0 speaks, unless it is stuck or dead. Later errors tend to be echoes of the first."""
-    failed = {rank: words for rank, words in enumerate(heard) if words is not None}
+    failed = {rank: theirs for rank, theirs in enumerate(heard) if theirs is not None}
     if run.ranks.rank != min(failed):
         return
-    first = min(failed.values(), key=lambda words: words.time)
-    sharing = [rank for rank, words in failed.items() if words.cause == first.cause]
+    first = min(failed.values(), key=lambda theirs: theirs.time)
+    sharing = [rank for rank, theirs in failed.items() if theirs.cause == first.cause]
     notice = first.notice
     if notice.rank is None and len(sharing) == 1:
         notice = notice._replace(rank=sharing[0])
-    announce(run, notice)
+    _announce(run, notice)
 
 
-def _salvage(run: "Run", error: BaseException, heard: list[LastWords | None]) -> None:
+def _salvage(run: Run, error: BaseException, heard: list[RankFailure | None]) -> None:
     own = heard[run.ranks.rank]
     assert own is not None
     causes = {own.cause}
-    for rank, words in enumerate(heard):
-        if words is not None and words.cause not in causes:
-            causes.add(words.cause)
-            error.add_note(f"Rank {rank} failed with {words.cause}")
-    states = [words.state for words in heard if words is not None and words.state is not None]
+    for rank, theirs in enumerate(heard):
+        if theirs is not None and theirs.cause not in causes:
+            causes.add(theirs.cause)
+            error.add_note(f"Rank {rank} failed with {theirs.cause}")
+    states = [theirs.state for theirs in heard if theirs is not None and theirs.state is not None]
     if run.started:
         run.last_state = checkpoint.assemble(run, states if len(states) == len(heard) else [])
-    pages, _ = own.waiting
+    rows, _ = own.waiting
     if None not in heard:
         try:
-            run.publisher.deliver(run.reporter.salvage([w.waiting for w in heard if w is not None]))
+            run.deliver(run.reporter.salvage([w.waiting for w in heard if w is not None]))
         except GuardError as finding:
             error.add_note(f"The last rows also show {headline(finding)}")
-        _update_row_guards(run)
-    elif pages and run.ranks.rank == 0:
-        warnings.warn(
-            f"The rows from step {pages[0].step} on are lost: they need values from rank "
-            f"{heard.index(None)}, which did not answer. Lower report_every to lose fewer.",
-            stacklevel=2,
+        _update_replicated(run)
+    elif rows and run.ranks.rank == 0:
+        warn(
+            f"The rows from step {rows[0].step} on are lost: they need values from rank "
+            f"{heard.index(None)}, which did not answer. Lower report_every to lose fewer."
         )
 
 
-def _update_row_guards(run: "Run") -> None:
-    """The ranks' states were taken before these guards saw the last rows."""
+def _update_replicated(run: Run) -> None:
+    """The ranks' states were taken before these callbacks saw the last rows."""
     for share in run.last_state["ranks"] if run.last_state else ():
-        for name, callback in run.dispatcher.built_ins.items():
-            if isinstance(callback, RowGuard):
-                share[name]["state"] = callback.state_dict()
+        for name, callback in run.callbacks.declaring(lambda each: each.replicated).items():
+            share[name]["state"] = callback.state_dict()
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from stepwatch.core.callback import Row
 from stepwatch.core.errors import GuardError
+from stepwatch.core.state import Row
 
 FORMAT = 1
 

@@ -1,6 +1,5 @@
 """The torchmetrics attributes of callbacks: their device, and a state for each phase and loader."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,15 +8,13 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers.abstract import WrapperMetric
 
-from stepwatch.metrics.tensor_statistics import TensorStatistics
+from stepwatch.compat import metrics as compat
+from stepwatch.compat.autograd import version_of
+from stepwatch.compat.trees import map_tensors
+from stepwatch.core.errors import warn
+from stepwatch.metrics.accumulator import StepAccumulator
 
 TRAIN = "train"
-# What torchmetrics' wrappers keep outside their declared states, with its first value.
-_UNDECLARED: dict[str, Any] = {
-    "_num_vals_seen": 0,
-    "min_val": torch.tensor(torch.inf),
-    "max_val": torch.tensor(-torch.inf),
-}
 
 MetricState = dict[str, Any]
 Saved = dict[str, dict[str, MetricState]]  # By scope, then by the metric's path in its callback.
@@ -31,18 +28,16 @@ def metrics_of(owner: object) -> Iterator[tuple[str, Metric]]:
 def share_group_states(owner: object) -> None:
     """Let the metrics of a compute group share their state again, as their next update would."""
     for _, module in _modules_of(owner):
-        if isinstance(module, MetricCollection) and module._groups_checked:
-            module._state_is_copy = False
-            module._compute_groups_create_state_ref()
+        if isinstance(module, MetricCollection):
+            compat.share_states_again(module)
 
 
 def _modules_of(owner: object) -> Iterator[tuple[str, nn.Module]]:
-    for name, value in vars(owner).items():
-        yield from _modules_in(name, value)
+    return (found for name, value in vars(owner).items() for found in _modules_in(name, value))
 
 
 def _modules_in(path: str, value: Any) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(value, nn.Module):
+    if isinstance(value, nn.Module) and not isinstance(value, StepAccumulator):
         yield from value.named_modules(prefix=path)
     elif isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -51,14 +46,14 @@ def _modules_in(path: str, value: Any) -> Iterator[tuple[str, nn.Module]]:
 
 
 def tensor_states(metric: Metric) -> dict[str, Tensor]:
-    states = {name: vars(metric).get(name) for name in metric._defaults}
+    states = {name: vars(metric).get(name) for name in compat.defaults_of(metric)}
     return {name: state for name, state in states.items() if isinstance(state, Tensor)}
 
 
 def _own_defaults(metric: Metric) -> MetricState:
     """Leave out the states that a wrapper only passes on from the metric inside it."""
-    extra = _UNDECLARED if isinstance(metric, WrapperMetric) else {}
-    defaults = {"_update_count": 0, **extra, **metric._defaults}
+    extra = compat.UNDECLARED if isinstance(metric, WrapperMetric) else {}
+    defaults = {compat.UPDATE_COUNT: 0, **extra, **compat.defaults_of(metric)}
     return {name: value for name, value in defaults.items() if name in vars(metric)}
 
 
@@ -68,11 +63,13 @@ def reset_in_place(metric: Metric | MetricCollection) -> None:
     before = [(member, tensor_states(member)) for member in members]
     metric.reset()
     for member, states in before:
-        member._update_count = 0  # A wrapper keeps its count, and a collection spreads that.
+        # A wrapper keeps its count, and a collection spreads that.
+        compat.set_update_count(member, 0)
         for name, old in states.items():
             new = getattr(member, name)
             # A state that was assigned, not updated, may be a tensor that the user still needs.
-            if old is not new and old._version and (old.shape, old.dtype) == (new.shape, new.dtype):
+            alike = (old.shape, old.dtype) == (new.shape, new.dtype)
+            if old is not new and version_of(old) and alike:
                 vars(member)[name] = old.detach().copy_(new)
 
 
@@ -126,10 +123,9 @@ class MetricStates:
             more = self._unmerged.get((owner, path), [])
             self._unmerged[owner, path] = [each for each in more if each[0] != self._scope]
             if _has_data(self._shelved.pop(key)):
-                warnings.warn(
+                warn(
                     f"The resumed epoch ended before {owner} made its metric {path}, whose saved "
-                    "state is lost. Make the metric in __init__ or on_train_start.",
-                    stacklevel=2,
+                    "state is lost. Make the metric in __init__ or on_train_start."
                 )
 
     def switch(self, scope: str) -> None:
@@ -173,24 +169,21 @@ def _current(metric: Metric) -> MetricState:
 
 
 def _install(metric: Metric, state: MetricState) -> None:
-    if isinstance(metric, TensorStatistics):
-        metric._make_room_for(state)
+    if isinstance(metric, compat.GrowingMetric):
+        metric.make_room_for(state)
     fresh = {name: default for name, default in _own_defaults(metric).items() if name not in state}
-    vars(metric).update(_moved(fresh, metric.device), _computed=None)
+    vars(metric).update(_moved(fresh, metric.device))
+    compat.forget_result(metric)
     vars(metric).update(state)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {name: _moved(item, device) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_moved(item, device) for item in value]
-    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
+def _moved(state: MetricState, device: torch.device) -> MetricState:
+    return map_tensors(lambda tensor: tensor.detach().to(device, copy=True), state)
 
 
 def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricState:
-    if isinstance(metric, TensorStatistics):
-        metric._make_room_for(first | second)
+    if isinstance(metric, compat.GrowingMetric):
+        metric.make_room_for(first | second)
     if _is_blank(metric, first):
         return second
     if _is_blank(metric, second):
@@ -198,10 +191,10 @@ def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricSt
     merged = first | second
     for name in first.keys() & second.keys():
         pair = [first[name], second[name]]
-        reduce = metric._reductions.get(name)
+        reduce = compat.reductions_of(metric).get(name)
         if not isinstance(pair[0], Tensor):
             merged[name] = pair[0] + pair[1]
-        elif name in _UNDECLARED:
+        elif name in compat.UNDECLARED:
             continue  # Every rank computed the same.
         elif callable(reduce):
             concatenates = getattr(reduce, "__name__", "") == "dim_zero_cat"
@@ -218,7 +211,7 @@ def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricSt
 def _has_data(state: MetricState) -> bool:
     """Guess it with no metric at hand. Our own count no updates."""
     tensors = (value for value in state.values() if isinstance(value, Tensor))
-    return bool(state.get("_update_count")) or any(t.nan_to_num(0, 0, 0).any() for t in tensors)
+    return bool(state.get(compat.UPDATE_COUNT)) or any(t.nan_to_num(0, 0, 0).any() for t in tensors)
 
 
 def _is_blank(metric: Metric, state: MetricState) -> bool:

@@ -1,8 +1,9 @@
-"""What a run is made from: the user's settings, and what the host provides."""
+"""What a run can be made from: the user's settings, and what the host provides."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,10 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from stepwatch.compat.modules import takes_step_hooks
 from stepwatch.core.callback import Callback
+from stepwatch.core.errors import DEEPSPEED
+from stepwatch.distributed.gradient_source import GradientSource
 from stepwatch.metrics.layouts import Layout
 from stepwatch.run.reports.reporter import Sink
 from stepwatch.taps.graph_plan import GraphPlan
@@ -26,15 +30,6 @@ class Settings:
     failure_file: Path | None = None
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The host's `max_steps` and how far it got, both as the host counts steps."""
-
-    planned: int
-    done: int
-    stopped_on_purpose: bool
-
-
 @dataclass
 class Setup:
     """The training that a run watches.
@@ -43,8 +38,6 @@ class Setup:
         model: With its wrappers.
         training: False for a run that only evaluates or predicts.
         distributed: False if the host runs on one process, whatever process group exists.
-        idle: Whether the host may end with no step, because it was told to.
-        plan: Set by the adapter at the end, if the host was given a number of steps to run.
     """
 
     model: nn.Module
@@ -54,14 +47,17 @@ class Setup:
     training: bool = True
     distributed: bool = True
     sinks: Sequence[Sink] = field(default_factory=list)
-    idle: bool = False
-    plan: Plan | None = None
+    gradients: GradientSource = field(default_factory=GradientSource)
 
-    def main_device(self) -> torch.device:
-        """Return the device on which metrics are kept, and on which ranks exchange tensors."""
-        first = next(self.model.parameters(), None)
-        device = torch.device(self.device or (first.device if first is not None else "cpu"))
-        offloaded = device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl"
-        if offloaded or (device.type == "cuda" and device.index is None):
-            return torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu") if device.type == "cpu" else device
+
+def refuse_unsupported(optimizer: Any) -> None:
+    kind = type(optimizer)
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise RuntimeError(
+            "stepwatch does not support LBFGS: it evaluates the loss many times in one step, so "
+            "the step has no one gradient to weigh or measure. Use another optimizer."
+        )
+    if kind.__module__.startswith(("deepspeed", "accelerate.utils.deepspeed")):
+        raise RuntimeError(DEEPSPEED)
+    if not takes_step_hooks(optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not a {kind.__name__}.")

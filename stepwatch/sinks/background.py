@@ -1,6 +1,7 @@
 """Sending rows from a thread, so that a slow tracker does not hold up the training."""
 
 import atexit
+import hashlib
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -9,9 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 Rows = list[dict[str, float]]
-
-MAX_QUEUED_VALUES = 1_000_000
-CLOSE_TIMEOUT = 120.0
 
 
 class Destination(Protocol):
@@ -33,7 +31,7 @@ class BackgroundSink(ABC):
         close_timeout: How many seconds `close` waits for a tracker that accepts nothing.
     """
 
-    def __init__(self, *, max_queued_values: int, close_timeout: float) -> None:
+    def __init__(self, *, max_queued_values: int = 1_000_000, close_timeout: float = 120.0) -> None:
         if not isinstance(max_queued_values, int) or max_queued_values < 1:
             raise ValueError(
                 f"max_queued_values must be a whole number from 1 up, not {max_queued_values!r}."
@@ -168,11 +166,9 @@ class _Sender:
             self._told.update(reasons)
             return [self._losses[r].describe(r.format(error=self.error)) for r in reasons]
 
-    def _wait_for_progress(self, timeout: float) -> bool:
+    def _wait_for_progress(self, wait: float) -> bool:
         sent = self._last_sent
-        return self._changed.wait_for(
-            lambda: self._released or self._last_sent is not sent, timeout
-        )
+        return self._changed.wait_for(lambda: self._released or self._last_sent is not sent, wait)
 
     def _take(self) -> _Batch:
         batch = self._queue.popleft()
@@ -193,10 +189,9 @@ class _Sender:
         while batch := self._next():
             try:
                 self._destination.send(batch.rows, batch.wall_time)
+                self._settle(batch, None)
             except Exception as error:
                 self._settle(batch, error)
-            else:
-                self._settle(batch, None)
         try:
             self._destination.release()
         except Exception as error:
@@ -215,3 +210,11 @@ class _Sender:
                 self.error = error
                 self._lose(batch, _FAILED)
             self._changed.notify_all()
+
+
+def stand_in(key: str, *, acceptable: str) -> str:
+    """Mark `acceptable`, a mended `key`, so that it differs from that of any other key.
+
+    The mark depends on the key alone, so a resumed run continues the same series.
+    """
+    return f"{acceptable}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"

@@ -2,7 +2,7 @@
 
 import sys
 
-from stepwatch.core.callback import Row
+from stepwatch.core.state import Row
 
 _FIRST = ("train/loss", "train/epoch_loss", "eval/loss")
 _MOST_KEYS = 12

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from stepwatch.core.callback import Row
+from stepwatch.core.state import Row
 
 _BLOCK = 1 << 16
 

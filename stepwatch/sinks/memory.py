@@ -1,6 +1,6 @@
 """Rows in a list."""
 
-from stepwatch.core.callback import Row
+from stepwatch.core.state import Row
 
 
 class MemorySink:

@@ -10,14 +10,9 @@ from stepwatch.compat.autograd import in_func_transform, running_node
 from stepwatch.compat.ops import compiled_only_inline, ordered_op, rebuilt
 from stepwatch.compat.tensors import is_fake
 from stepwatch.compat.trees import tensors_in
-from stepwatch.run import active
-from stepwatch.taps.gradient_hooks import (
-    hook_bypass,
-    hook_gradient,
-    is_graph_input,
-    nonzero_if_in_doubt,
-)
-from stepwatch.taps.site import Site, _Inert, sites_by_token
+from stepwatch.taps import gradient_hooks
+from stepwatch.taps.delivery import deliveries
+from stepwatch.taps.site import Site, sites_by_token
 
 
 def prepare_compiler() -> None:
@@ -29,8 +24,8 @@ def prepare_compiler() -> None:
 def inside_transform() -> bool:
     """Whether this is inside `vmap` or its kin, whose tensors must not get out."""
     inside = in_func_transform()
-    if inside and (run := active.current()) and run.taps.measuring:
-        run.warn_once(
+    if inside and deliveries and deliveries[-1].progress.measuring:
+        deliveries[-1].warn(
             "Module calls and sw.observe() inside a torch.func transform, such as vmap or jacrev, "
             "cannot be watched. The statistics leave them out."
         )
@@ -45,18 +40,19 @@ def _main_tensor(tree: Any) -> Tensor | None:
     return None
 
 
-class _Hook:
-    def __init__(self, site: Site) -> None:
-        self.site = site
+class ModuleHook:
+    """In a copy of the model, such as a moving average or a saved one, it does nothing."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model, such as a moving average or a saved one, is not watched.
-        return _Inert, ()
+        return ModuleHook, ()  # Saved models name this class.
 
 
-class BeforeForward(_Hook):
+class BeforeForward(ModuleHook):
     def __init__(self, site: Site, module: nn.Module) -> None:
-        super().__init__(site)
+        self.site = site
         try:
             self.keywords = tuple(inspect.signature(module.forward).parameters)
         except (TypeError, ValueError):  # A built-in function has no signature.
@@ -76,7 +72,10 @@ class BeforeForward(_Hook):
             site.enter(tensor)
 
 
-class AfterForward(_Hook):
+class AfterForward(ModuleHook):
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
     @compiled_only_inline
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if inside_transform():
@@ -100,16 +99,17 @@ def _trace_gradient(tensor: Tensor, token: Tensor) -> None:
     """Hook the tensor that autograd is traced on, so the tap lands in the backward graph."""
 
     def tap(gradient: Tensor) -> None:
-        _tap(token, "gradient", gradient, nonzero_if_in_doubt(gradient))
+        _tap(token, "gradient", gradient, gradient_hooks.nonzero_if_in_doubt(gradient))
 
     if not is_fake(tensor):  # A backend that runs the graph as it is.
         if site := sites_by_token.get(int(token)):
             site.watch_gradient(tensor)
-    elif is_graph_input(tensor):  # The graph sees only a part of its gradient, so hook it outside.
+    elif gradient_hooks.is_graph_input(tensor):
+        # The graph sees only a part of its gradient, so hook it outside.
         _tap_op(tensor, "", [0], token, "watch_gradient", None, True)
     else:
-        hook_gradient(tensor, tap, traced=True)
-        hook_bypass(tensor, lambda: _tap(token, "lose_gradient", None))
+        gradient_hooks.hook_gradient(tensor, tap, traced=True)
+        gradient_hooks.hook_bypass(tensor, lambda: _tap(token, "lose_gradient", None))
 
 
 def _tap(token: Tensor, event: str, tensor: Tensor | None, nonzero: Tensor | None = None) -> None:

@@ -1,13 +1,15 @@
 """What `match=` selects, and how `by=` groups it. Every rank works this out for all ranks."""
 
-import difflib
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
+from stepwatch.core.errors import listed, nearest
+from stepwatch.distributed import names as naming
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.names import NamedModule, enclosing, layer_of, outside_parametrizations
 from stepwatch.distributed.survey import class_name
@@ -15,10 +17,10 @@ from stepwatch.distributed.survey import class_name
 # A YAML parser tries the types in order, so text comes last: an import path would pass for a glob.
 Match = type[nn.Module] | str | None
 By = Literal["all", "layer", "tensor"] | Callable[[str], str | None]
+Groups = Mapping[str, str | None]  # By name.
 
-_NEVER_CALLED = {
-    class_name(kind) for kind in (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-}
+_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
+_NEVER_CALLED = set(map(class_name, _CONTAINERS))
 # It uses its child's weights without calling the child.
 _ATTENTION = class_name(nn.MultiheadAttention)
 
@@ -47,8 +49,15 @@ class Selection:
         )
         return f"match={match!r}, by={by!r}"
 
-    def parameters(self, inventory: Inventory) -> dict[str, str | None]:
-        """Return the selected parameters' names, each with its group."""
+    def groups(self, inventory: Inventory, source: str) -> Groups:
+        """Return the selected names for this source, each with its group."""
+        if source in naming.PARAMETER_SOURCES:
+            return self._parameters(inventory)
+        if source in naming.SOURCES:
+            return self._modules(inventory, layers_only=source == "residual")
+        return self.observers(inventory)
+
+    def _parameters(self, inventory: Inventory) -> Groups:
         chosen = [
             name
             for name, aliases in inventory.aliases.items()
@@ -57,8 +66,8 @@ class Selection:
         self._require(chosen, "parameter", inventory.aliases)
         return {name: self.group(name, _owner(name) or name) for name in chosen}
 
-    def modules(self, inventory: Inventory, *, layers_only: bool = False) -> dict[str, str | None]:
-        """The same for modules. By default they are the layers, and the leaves outside them."""
+    def _modules(self, inventory: Inventory, *, layers_only: bool) -> Groups:
+        """By default they are the layers, and the leaves outside them."""
         names = callable_modules(inventory)
         if self.match is None:
             chosen = _outermost_layers_and_other_leaves(names)
@@ -70,7 +79,7 @@ class Selection:
         self._require(chosen, "module that is called", names)
         return {name: self.group(name, name) for name in chosen}
 
-    def observers(self, inventory: Inventory) -> dict[str, str | None]:
+    def observers(self, inventory: Inventory) -> Groups:
         """Return the modules from inside which `observe` counts, each with its group."""
         names = callable_modules(inventory)
         chosen = [name for name in names if self.matches(inventory, name, within=True)]
@@ -98,10 +107,9 @@ class Selection:
     def _require(self, chosen: list[str], what: str, names: Iterable[str]) -> None:
         if not chosen:
             match = getattr(self.match, "__name__", self.match)
-            nearest = difflib.get_close_matches(str(match), list(filter(None, names)), 4, cutoff=0)
             raise ValueError(
                 f"match={match!r} matches no {what}. A glob must cover the whole name, as in "
-                f"'*.attention.*'. Some names are: {', '.join(nearest) or '(none)'}."
+                f"'*.attention.*'. Some names are: {nearest(str(match), names)}."
             )
 
 
@@ -116,9 +124,7 @@ def callable_modules(inventory: Inventory) -> list[str]:
         for name, kinds in classes.items()
         if not kinds & _NEVER_CALLED
         and outside_parametrizations(name) == name  # Those give weights, not activations.
-        and not (
-            name and _ATTENTION in classes[name.rpartition(".")[0]] and name.endswith("out_proj")
-        )
+        and not (name.endswith("out_proj") and _ATTENTION in classes[name.rpartition(".")[0]])
     ]
 
 
@@ -129,8 +135,26 @@ def local_modules(inventory: Inventory, names: Iterable[str]) -> list[NamedModul
     return list({id(entry.module): entry for entry in reversed(entries)}.values())[::-1]
 
 
-def group_borders(inventory: Inventory, groups: dict[str, str | None]) -> list[NamedModule]:
-    """Return this rank's modules on entering which an `observe` call changes group or layout."""
+def modules_to_hook(inventory: Inventory, source: str, groups: Groups, warn: Any) -> list[str]:
+    """It warns if a module has names that `groups` tells apart, since its hooks cannot."""
+    if source not in naming.SOURCES:
+        return list(_group_borders(inventory, groups))
+    names = defaultdict(list)
+    for entry in inventory.modules:
+        names[id(entry.module)].append(entry.name)
+    for aliases in names.values():
+        if len({(name in groups, groups.get(name)) for name in aliases}) > 1:
+            warn(
+                f"{listed(aliases)} are one module, whose calls cannot be told apart: all of "
+                f"them count under {next(name for name in aliases if name in groups)}. Give "
+                "each place a module of its own, or put all these names in one group.",
+                topic="aliases",
+            )
+    return list(groups)
+
+
+def _group_borders(inventory: Inventory, groups: Groups) -> set[str]:
+    """Return the modules on entering which an `observe` call changes group or layout."""
     names = set(callable_modules(inventory))
     unselected = object()
 
@@ -139,7 +163,7 @@ def group_borders(inventory: Inventory, groups: dict[str, str | None]) -> list[N
         return parent if parent in names or not parent else caller(parent)
 
     borders = {n for n in names if groups.get(n, unselected) != groups.get(caller(n), unselected)}
-    return local_modules(inventory, borders | (inventory.singled_out & names))
+    return borders | (inventory.singled_out & names)
 
 
 def _outermost_layers_and_other_leaves(names: list[str]) -> list[str]:

@@ -4,34 +4,22 @@ import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from stepwatch.core.schedule import Schedule
-from stepwatch.loss.scaler import in_backward
-from stepwatch.metrics.accumulator import widen
+from stepwatch.compat.autograd import backward_accumulates, backward_id, in_backward
+from stepwatch.compat.tensors import widen
+from stepwatch.distributed.inventory import Inventory
+from stepwatch.taps.delivery import Delivery, Watch
 from stepwatch.taps.gradient_hooks import hook_gradient, unseen_by_training
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
 
 sites_by_token: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
 _site_numbers = itertools.count()
 
 MODULE_SOURCES = ("input", "output", "residual", "output_grad")
-
-
-class Listener(NamedTuple):
-    """`receive` gets the detached tensor, its mask, and the name of the module that it is from."""
-
-    schedule: Schedule
-    receive: Callable[[Tensor, Tensor | None, str], None]
-    strict: bool = True  # Whether a residual between unequal shapes is an error, or left out.
-    give_up: Callable[[], None] = lambda: None  # Called when the step's values would be wrong.
 
 
 class Site:
@@ -42,17 +30,15 @@ class Site:
         graphed: Whether the host may capture it, so that its work is launched in every step.
         captured: Whether a graph holds that work.
         last_step: How many steps were finished when a training microbatch last entered it.
-        entries: How many forward passes have entered it.
         token: Names it to an operator. As a tensor it lets equal blocks share compiled code.
     """
 
-    def __init__(self, run: "Run", name: str) -> None:
-        self._run, self.name = run, name
-        self.listeners: dict[str, list[Listener]] = {source: [] for source in MODULE_SOURCES}
+    def __init__(self, delivery: Delivery, inventory: Inventory, name: str) -> None:
+        self._delivery, self._inventory, self.name = delivery, inventory, name
+        self.listeners: dict[str, list[Watch]] = {source: [] for source in MODULE_SOURCES}
         self.tracked = self.captured = False
-        self.graphed = run.taps.host_may_capture(name)
+        self.graphed = delivery.host_may_capture(name)
         self.last_step: int | None = None
-        self.entries = 0
         self._leaf_hooks: list[RemovableHandle] = []
         self._inputs: dict[int, list[Tensor | None]] = defaultdict(list)  # By thread.
         number = next(_site_numbers)
@@ -60,18 +46,18 @@ class Site:
         self.token = torch.tensor(number, device="cpu")
 
     def enter(self, tensor: Tensor | None) -> None:
-        taps = self._run.taps
-        if in_backward() or taps.evaluates_inline():  # Checkpointing runs the module again.
+        delivery = self._delivery
+        if in_backward() or delivery.evaluates_inline():  # Checkpointing runs the module again.
             return
-        if self._run.capture.active:
-            self.captured |= taps.admit_capture(self.name, graphed=self.graphed)
-        elif taps.measuring:
-            self.last_step = self._run.step
+        if delivery.capture.active:
+            self.captured |= delivery.admit_capture(self.name, graphed=self.graphed)
+        elif delivery.progress.measuring:
+            self.last_step = delivery.progress.steps
         else:
-            taps.note_call()
-        self.entries += 1
+            delivery.note_call()
+        delivery.entries[self.name] += 1
         if self.tracked:
-            taps.entered.append(self.name)
+            delivery.entered.append(self.name)
         if tensor is not None:
             self._deliver(self.listeners["input"], tensor)
         if self._wanted("residual"):
@@ -80,11 +66,11 @@ class Site:
             self._inputs[threading.get_ident()].append(copy)
 
     def leave(self, tensor: Tensor | None) -> None:
-        taps = self._run.taps
-        if in_backward() or taps.evaluates_inline():
+        delivery = self._delivery
+        if in_backward() or delivery.evaluates_inline():
             return
-        if self.tracked and self.name in taps.entered:
-            del taps.entered[taps.entered.index(self.name) :]
+        if self.tracked and self.name in delivery.entered:
+            del delivery.entered[delivery.entered.index(self.name) :]
         inputs = self._inputs.get(threading.get_ident())
         before = inputs.pop() if inputs else None
         if tensor is None:
@@ -132,15 +118,16 @@ class Site:
 
         `nonzero` comes from compiled code in which zeros may stand for no gradient.
         """
-        run = self._run
-        if run.closed:
+        delivery = self._delivery
+        if delivery.progress.closed:
             return
         # A module's graph is warmed up and captured through autograd.grad().
-        for_graph = self.graphed and (run.capture.unannounced or not run.taps.measuring)
-        if not (for_graph or run.gradients.backward_accumulates()):
+        is_preparing = delivery.capture.unannounced or not delivery.progress.measuring
+        for_graph = self.graphed and is_preparing
+        if not (for_graph or backward_accumulates(self._inventory.parameters)):
             return
-        task = torch._C._current_graph_task_id()
-        if for_graph or passes.setdefault(run.step, task) == task:
+        task = backward_id()
+        if for_graph or passes.setdefault(delivery.progress.steps, task) == task:
             self._deliver(self.listeners["output_grad"], gradient, nonzero)
         else:
             self._give_up(
@@ -167,26 +154,17 @@ class Site:
         hooked, notes[key] = key in notes, True
         return hooked and in_backward()
 
-    def _wanted(self, source: str) -> list[Listener]:
-        return self._run.taps.wanted(self.listeners[source], graphed=self.graphed)
+    def _wanted(self, source: str) -> list[Watch]:
+        return self._delivery.wanted(self.listeners[source], graphed=self.graphed)
 
-    def _deliver(
-        self, listeners: list[Listener], tensor: Tensor, mask: Tensor | None = None
-    ) -> None:
-        self._run.taps.deliver(listeners, tensor, mask, self.name, graphed=self.graphed)
+    def _deliver(self, listeners: list[Watch], tensor: Tensor, mask: Tensor | None = None) -> None:
+        self._delivery.deliver(listeners, tensor, mask, self.name, self.graphed)
 
     def _give_up(self, cause: str, mend: str) -> None:
         for listener in self._wanted("output_grad"):
-            listener.give_up()
-            self._run.warn_once(
+            listener.on_lost()
+            self._delivery.warn(
                 f"{self.name or 'The model'} {cause}. The keys of output_grad are left out of such "
                 f"steps. {mend}",
                 topic=cause,
             )
-
-
-class _Inert:
-    """What a hook becomes in a copy of the model. Saved models name it, so it must stay here."""
-
-    def __call__(self, *args: Any) -> None:
-        return None

@@ -5,23 +5,20 @@ such code could be the cause, its parameters got gradients, and its neighbours a
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepwatch.compat.modules import is_compiled, own_modules, was_traced
 from stepwatch.compat.ops import compiled_code, compiler_config
-from stepwatch.core.errors import listed
-from stepwatch.distributed.names import NamedModule, named_modules
-from stepwatch.graphs.hazards import CaptureError
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
-    from stepwatch.taps.site import Site
+from stepwatch.core.errors import CaptureError, listed
+from stepwatch.distributed.inventory import Inventory
+from stepwatch.distributed.names import NamedModule, enclosing
+from stepwatch.taps.delivery import Delivery
+from stepwatch.taps.site import Site
 
 _COMPILED = (
     "code that was compiled before the run began ignores hooks that are added later. Call "
@@ -54,7 +51,7 @@ def compiler_minding_hooks() -> Iterator[None]:
 class _Suspect:
     """`border` is the compiled or graphed module around the site, if one is known."""
 
-    site: "Site"
+    site: Site
     cause: str
     border: str
     has_parameters: bool
@@ -64,13 +61,13 @@ class _Suspect:
 class Skips:
     """Keeps an eye on the sites that compiled code or a graph could skip."""
 
-    def __init__(self, run: "Run", sites: dict[str, "Site"]) -> None:
-        self._run, self._sites = run, sites
+    def __init__(self, delivery: Delivery, inventory: Inventory, sites: dict[str, Site]) -> None:
+        self._delivery, self._inventory, self._sites = delivery, inventory, sites
         self._suspects: list[_Suspect] = []
         self._unguarded_code = any(code not in _guarded_code for code in compiled_code())
         self._first_step = True
 
-    def add(self, site: "Site") -> None:
+    def add(self, site: Site, cleanup: ExitStack) -> None:
         around = [self._modules[name] for name in _outwards(site.name)]
         owner = next((e.module for e in around if _trained(e.module)), None)
         if owner is None or not (found := self._cause(around, owner)):
@@ -79,16 +76,16 @@ class Skips:
         self._suspects.append(suspect)
         witnesses = _trained(owner)
         for parameter in dict.fromkeys([witnesses[0], witnesses[-1]]):
-            self._run.cleanup.enter_context(parameter.register_hook(partial(self._note, suspect)))
+            cleanup.enter_context(parameter.register_hook(partial(self._note, suspect)))
 
     def check(self) -> None:
         """Judge the step whose gradients have just become ready."""
         skipped = [suspect for suspect in self._suspects if self._is_skipped(suspect)]
-        if skipped and not self._run.taps.missed_calls():
+        if skipped and not self._delivery.missed_calls():
             raise _error([suspect.site.name for suspect in skipped], skipped[0].cause)
         if self._first_step and self._sites and self._came_from_nowhere():
             raise _error(list(self._sites), _GRAPHED)
-        unheard = self._run.taps.observers_never_called() if self._first_step else []
+        unheard = self._delivery.observers_never_called() if self._first_step else []
         if unheard and any(_is_graphed(entry.module) for entry in self._modules.values()):
             raise _error([f"sw.observe({name!r})" for name in unheard], _GRAPHED)
         self._first_step = False
@@ -97,7 +94,7 @@ class Skips:
 
     @cached_property
     def _modules(self) -> dict[str, NamedModule]:
-        return {entry.name: entry for entry in named_modules(self._run.setup.model)}
+        return {entry.name: entry for entry in self._inventory.modules}
 
     @cached_property
     def _traced_kinds(self) -> set[type]:
@@ -106,7 +103,7 @@ class Skips:
         return {type(module) for module in modules if own_modules(module) and was_traced(module)}
 
     def _cause(self, around: list[NamedModule], owner: nn.Module) -> tuple[str, str] | None:
-        plan = self._run.settings.graphs
+        plan = self._delivery.plan
         for entry in around[1:]:
             if _is_graphed(entry.module):
                 return _GRAPHED, entry.name
@@ -120,7 +117,7 @@ class Skips:
         return None
 
     def _note(self, suspect: _Suspect, gradient: Tensor | None) -> None:
-        suspect.got_gradient |= gradient is not None and self._run.taps.measuring
+        suspect.got_gradient |= gradient is not None and self._delivery.progress.measuring
 
     def _is_skipped(self, suspect: _Suspect) -> bool:
         site = suspect.site
@@ -136,15 +133,15 @@ class Skips:
                 break
         return site.last_step is None
 
-    def _heard(self, site: "Site") -> bool:
-        return site.captured or site.last_step == self._run.step
+    def _heard(self, site: Site) -> bool:
+        return site.captured or site.last_step == self._delivery.progress.steps
 
     def _came_from_nowhere(self) -> bool:
         """Whether there are gradients, though neither a forward nor a backward pass was seen."""
-        gradients = self._run.gradients
-        if gradients.last_backward != -1 or any(map(self._heard, self._sites.values())):
+        saw_backward = self._delivery.progress.last_backward != -1
+        if saw_backward or any(map(self._heard, self._sites.values())):
             return False
-        return any(parameter.grad is not None for parameter in gradients.parameters)
+        return any(parameter.grad is not None for parameter in self._inventory.parameters)
 
 
 def _error(names: list[str], cause: str) -> CaptureError:
@@ -153,8 +150,7 @@ def _error(names: list[str], cause: str) -> CaptureError:
 
 
 def _outwards(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[:size]) for size in range(len(parts), -1, -1)]
+    return [name, *reversed(enclosing(name))] if name else [""]
 
 
 def _trained(module: nn.Module) -> list[Tensor]:

@@ -11,14 +11,17 @@ from torchmetrics import Metric, MetricCollection
 
 from stepwatch.callbacks.microbatch_loss import MicrobatchLoss
 from stepwatch.core.callback import Callback
+from stepwatch.core.errors import CaptureError
+from stepwatch.core.hooks import Hook
 from stepwatch.core.schedule import at_least_one
 from stepwatch.core.state import State
 from stepwatch.graphs import attributes
-from stepwatch.graphs.hazards import CaptureError, Line, refusal
+from stepwatch.graphs.hazards import Line, refusal
 from stepwatch.graphs.inputs import Inputs
 from stepwatch.graphs.recorded import RecordedGraph
 from stepwatch.graphs.step import GraphedStep
 from stepwatch.integrations.loop import LoopAdapter
+from stepwatch.metrics import StepAccumulator
 from stepwatch.run.active import gradients_ready
 from stepwatch.sinks.memory import MemorySink
 from stepwatch.testing import sample
@@ -138,7 +141,8 @@ def _train(
 
     adapter = LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[sink])
     with same_start(), adapter as loop:
-        replayed = GraphedStep(loop._running(), step, _WARMUP, RecordedGraph(), regardless=True)
+        run = loop._host._running()
+        replayed = GraphedStep(run, step, _WARMUP, RecordedGraph(), regardless=True)
         for batch in loop.epoch(batches):
             (replayed if graphed else step)(batch)
     outcome: Outcome = {
@@ -147,8 +151,9 @@ def _train(
         for key, value in row.items()
         if not key.startswith(_MEASURED_ON_THE_HOST)
     }
-    state = attributes.snapshot(callback).items()
-    outcome |= {path: e.value for path, e in state if isinstance(e.value, Tensor)}
+    # A step's accumulator shows in the rows. What is left in it belongs to no step.
+    state = attributes.snapshot(callback, lambda owner, _: not isinstance(owner, StepAccumulator))
+    outcome |= {path: e.value for path, e in state.items() if isinstance(e.value, Tensor)}
     return outcome | {f"the weight {name}": p.detach() for name, p in model.named_parameters()}
 
 
@@ -164,5 +169,6 @@ def _definitions(subject: object) -> list[Line]:
     methods = ("on_microbatch_end", "on_gradients_ready", "update")
     found = [getattr(type(subject), name, None) for name in methods]
     own = [f for name, f in zip(methods, found, strict=True) if f is not vars(Callback).get(name)]
+    own = [f.function if isinstance(f, Hook) else f for f in own]
     codes = [inspect.unwrap(method).__code__ for method in own if method is not None]
     return [Line(code.co_filename, code.co_firstlineno) for code in codes]

@@ -149,7 +149,7 @@ def test_reads_from_the_device_in_five_steps(check, reads, locate):
                 sw.gradients_ready()
                 optimizer.step()
     assert counter.reads == reads
-    assert (guard._not_capturable() is None) == (check == "report")
+    assert (guard.declare().not_capturable is None) == (check == "report")
 
 
 OPTIMIZERS = {

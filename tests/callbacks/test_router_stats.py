@@ -11,8 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import stepwatch as sw
 from stepwatch.integrations.loop import LoopAdapter
-from tests.support import hosts
-from tests.support import routers as models
+from tests.support import hosts, routers as models
 from tests.support.jobs import Job
 from tests.support.router_reference import assert_close, row_of
 from tests.support.routers import (

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 
 import stepwatch as sw
-from stepwatch.callbacks.stall_guard import callback as stall_guard
+from stepwatch.callbacks import stall_guard
 from stepwatch.callbacks.stall_guard import watchdog
 from stepwatch.distributed import ranks
 from stepwatch.integrations.lightning import LightningAdapter
 from stepwatch.integrations.loop import LoopAdapter
-from stepwatch.run.reports import ledger
+from stepwatch.run.reports import exchange
 from tests.support import hosts
 from tests.support.jobs import Job, make_batches, make_model, sgd, weighted
 from tests.support.ranks import on_ranks, outcomes
@@ -86,7 +86,7 @@ def stall(rank, folder, host, fault, where, culprit=1):
     os.environ["GITHUB_ACTIONS"] = "true"
     sys.stdout = sys.stderr = os.fdopen(2, "w")
     if fault is not sleep_for_ever:
-        ranks._LAST_WORDS_PATIENCE = 0.5  # The peer will never answer.
+        ranks._FAILURE_PATIENCE = 0.5  # The peer will never answer.
     faults = {3: fault} if rank == culprit else {}
     guard = sw.StallGuard(TIMEOUT, **ALLOWANCES)
     job = Job(
@@ -133,7 +133,7 @@ def test_a_rank_that_sleeps_for_ever(tmp_path, under, where):
 
 def stall_on_a_stuck_device(rank, folder):
     """Reading from a device whose stream is blocked never returns."""
-    ledger.to_host = lambda parts: sleep_for_ever()
+    exchange.to_host = lambda parts: sleep_for_ever()
     stall_guard._WIND_DOWN_PATIENCE = 1
     stall(rank, folder, "loop", sleep_for_ever, "step", 0)
 

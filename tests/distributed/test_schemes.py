@@ -19,8 +19,7 @@ from torch.distributed.pipelining import (
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from torchtnt.framework import AutoUnit
-from torchtnt.framework import train as tnt_train
+from torchtnt.framework import AutoUnit, train as tnt_train
 
 import stepwatch as sw
 from stepwatch.integrations.lightning import LightningAdapter

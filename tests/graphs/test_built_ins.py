@@ -95,7 +95,7 @@ def _rows_with_and_without_a_graph(rank, window):
         with training.loop as loop:
             step = training.step if window == 1 else training.backward
             if graphed:
-                step = GraphedStep(loop._running(), step, 3, RecordedGraph())
+                step = GraphedStep(loop._host._running(), step, 3, RecordedGraph())
             batches = masked_batches(8 + rank, seed=rank)[rank:]
             for count, batch in enumerate(loop.epoch(batches), 1):
                 with model.no_sync() if count % window else nullcontext():

@@ -50,7 +50,7 @@ def adapter_from(**arguments):
 def test_every_callback_with_every_argument(name):
     arguments = ARGUMENTS.get(name, {})
     adapter, saved = adapter_from(callbacks=[spec(name, **arguments)])
-    (callback,) = adapter._settings.callbacks
+    (callback,) = adapter._host._settings.callbacks
     assert type(callback) is EXPORTED[name]
     written = saved["callbacks"][0].get("init_args", {})
     assert written.keys() == inspect.signature(EXPORTED[name]).parameters.keys()
@@ -67,14 +67,14 @@ def test_layouts_and_graphs():
         "output:e": spec("Replicated"),
     }
     adapter, _ = adapter_from(layouts=layouts, graphs={"modules": ["blocks.*.ffn"]})
-    assert adapter._settings.layouts == {
+    assert adapter._host._settings.layouts == {
         "a": sw.Sharded(-1),
         "b.*": sw.FlatShard([4, 2], 3),
         "c": sw.Tied("a"),
         "d": sw.Owned(),
         "output:e": sw.Replicated(),
     }
-    assert adapter._settings.graphs == sw.GraphPlan(modules=["blocks.*.ffn"])
+    assert adapter._host._settings.graphs == sw.GraphPlan(modules=["blocks.*.ffn"])
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_layouts_and_graphs():
 def test_every_sink(name, arguments, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     adapter, saved = adapter_from(sinks=[spec(name, **arguments)])
-    assert name.endswith(type(adapter._sinks[0]).__name__)
+    assert name.endswith(type(adapter._host.sinks[0]).__name__)
     assert saved["sinks"][0].get("init_args", {}).items() >= arguments.items()
 
 

@@ -2,8 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from stepwatch.metrics.router import VALUES, RouterStatistics
 from tests.support.router_reference import assert_close, of_router

@@ -5,8 +5,7 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import stepwatch as sw
 from stepwatch.metrics import TensorStatistics, UnderflowFraction

@@ -17,7 +17,7 @@ import stepwatch as sw
 from stepwatch.integrations.lightning import LightningAdapter
 from stepwatch.integrations.loop import LoopAdapter
 from stepwatch.integrations.tnt import TNTAdapter
-from tests.support import hugging_face
+from tests.support import custom_host, hugging_face
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
@@ -33,7 +33,7 @@ QUIET_TRAINER = {
 
 def run(host, job):
     """Run the job, which then has the rows and the trained model, also after an error."""
-    HOSTS[host](job)
+    (_custom if host == "custom" else HOSTS[host])(job)
     return job
 
 
@@ -126,6 +126,14 @@ def _loop(job):
             at |= {"epoch": at["epoch"] + 1, "count": 0}
             if job.eval_loader is not None and not job.eval_every:
                 evaluate()
+
+
+def _custom(job):
+    def step(model, batch):
+        with _autocast(job):
+            return loss_and_outputs(job, model, batch)
+
+    custom_host.fit(job, step, adapter_options(job))
 
 
 class Automatic(pl.LightningModule):

@@ -1,50 +1,69 @@
 """Tells whether any optimizer step was applied, and not left out, dropped or skipped."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stepwatch.callbacks.row_guard import step_is_dropped
+from stepwatch.compat.ops import not_compiled
+from stepwatch.core.state import RunScoped, State
+from stepwatch.distributed.holdings import held_by
+from stepwatch.distributed.shard import Shard
+from stepwatch.metrics import NamedSums, StepAccumulator
 
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
 
-
-class Updates:
+class Updates(StepAccumulator, RunScoped):
     """Counts this rank's updates on the device, where a graph's replays count too.
 
     Attributes:
-        count: How many times an optimizer has applied gradients in this run.
+        count: How many times an optimizer has applied gradients.
+        reached: The parameters that have had their first gradient on this rank.
     """
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
-        self.count = torch.zeros(1, dtype=torch.float64, device=run.device)
+    count: Tensor
+
+    def __init__(self, state: State) -> None:
+        super().__init__()
+        self.add_state("count", torch.zeros((), dtype=torch.float64, device=state.device), "sum")
+        self.reached = NamedSums()
+        self._state = state
+        self._shards: list[Shard] = []
+        self._unreached: list[Shard] = []
         self._with_gradients: list[Optimizer] = []
         self._hook = register_optimizer_step_post_hook(self._after_step)
-        run.cleanup.callback(self.stop)
+        state.cleanup.callback(self.stop)
+
+    def update(self, applied: Tensor | int) -> None:
+        self.count.add_(applied)
+
+    def compute(self) -> tuple[bool, list[str]]:
+        return bool(self.count), list(self.reached.compute())
 
     def stop(self) -> None:
         self._hook.remove()
 
-    def see_gradients(self) -> None:
+    def see_optimizers(self) -> None:
         """Look before the step too, since an optimizer may clear the gradients that it used."""
-        self._with_gradients = list(filter(_has_gradients, self._run.setup.optimizers))
+        self._with_gradients = list(filter(self._has_gradients, self._state.optimizers))
 
-    @torch._disable_dynamo
+    def see_parameters(self) -> None:
+        inventory = self._state.inventory
+        if self._shards is not inventory.shards:
+            self._shards = self._unreached = inventory.shards
+        new = {s.name: 1 for s in self._unreached if inventory.gradient_of(s.parameter) is not None}
+        self._unreached = [shard for shard in self._unreached if shard.name not in new]
+        self.reached.update(new)
+
+    @not_compiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer not in self._run.setup.optimizers or step_is_dropped(self._run):
+        if optimizer not in self._state.optimizers or self._state.progress.skipping:
             return
-        if optimizer in self._with_gradients or _has_gradients(optimizer):
+        if optimizer in self._with_gradients or self._has_gradients(optimizer):
             # A scaler calls a fused optimizer even on an overflow, and leaves it this flag.
             overflow: Tensor | None = getattr(optimizer, "found_inf", None)
-            self.count.add_(
-                1 if overflow is None else torch.as_tensor(overflow == 0).to(self.count)
-            )
+            self.update(1 if overflow is None else torch.as_tensor(overflow == 0).to(self.count))
 
-
-def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+    def _has_gradients(self, optimizer: Optimizer) -> bool:
+        return any(self._state.inventory.gradient_of(p) is not None for p in held_by(optimizer))

@@ -1,17 +1,15 @@
-"""What the evidence of all ranks says of a bad step."""
+"""What the evidence of all ranks says of a bad step, and the batches that led to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from stepwatch.callbacks.non_finite_guard.evidence import (
-    GRADIENTS,
-    LOSS,
-    OWN_GRADIENTS,
-    PLACE,
-    Evidence,
-)
+import torch
+
+from stepwatch.callbacks.non_finite_guard.evidence import Evidence
 from stepwatch.callbacks.non_finite_guard.locator import Event
-from stepwatch.core.builtin import Cells
-from stepwatch.core.errors import listed, name_ranks
+from stepwatch.compat.trees import local, map_tensors
+from stepwatch.core.errors import headline, listed, name_ranks, warn
 
 _PLACES = {
     Event.OUTPUT: "It began in the forward pass of {}.",
@@ -26,7 +24,7 @@ _PLACES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finding:
     """A bad step.
 
@@ -38,25 +36,27 @@ class Finding:
 
     step: int
     ranks: list[int]
-    loss: float | None
-    parameters: list[str]
-    module: str | None
-    event: Event | None
+    loss: float | None = None
+    parameters: list[str] = field(default_factory=list)
+    module: str | None = None
+    event: Event | None = None
+    batch_files: list[str] = field(default_factory=list)
 
     @classmethod
-    def read(cls, evidence: Evidence, cells: Cells, step: int) -> "Finding":
-        table, counts = cells["ranks"].values, cells["parameters"].values.flatten().tolist()
+    def read(cls, evidence: Evidence, step: int) -> "Finding":
+        table, counts = evidence.table, evidence.counts.tolist()
         # In the order in which a NaN travels. By the last, DDP has spread it to every rank.
-        signs = ~table[:, LOSS].isfinite(), ~table[:, OWN_GRADIENTS].isfinite(), table[:, GRADIENTS]
+        loss, own_gradients, gradients, _, places = table.unbind(1)
+        signs = ~loss.isfinite(), ~own_gradients.isfinite(), gradients
         ranks = next(sign for sign in signs if sign.any()).nonzero().flatten().tolist()
-        origin = table[ranks[0]].tolist()
         module = event = None
-        if evidence.locator is not None and origin[PLACE]:
-            module, event = evidence.locator.decode(int(origin[PLACE]))
+        if evidence.locator is not None and (place := int(places[ranks[0]])):
+            module, event = evidence.locator.decode(place)
         if signs[0].any() and event is Event.INCOMING_GRADIENT:
             module, event = None, Event.OUTPUT  # The loss itself, made of finite outputs.
         parameters = [name for name, count in zip(evidence.names, counts, strict=True) if count]
-        return cls(step, ranks, origin[LOSS] if signs[0].any() else None, parameters, module, event)
+        first_loss = loss[ranks[0]].item() if signs[0].any() else None
+        return cls(step, ranks, first_loss, parameters, module, event)
 
     @property
     def direction(self) -> str | None:
@@ -86,3 +86,16 @@ class Finding:
             "Check the batch and the learning rate. A mean over an all-masked batch is NaN too, "
             "which weighted_loss avoids."
         )
+
+
+def save_batches(batches: list[Any], path: Path) -> str | None:
+    """Return the path, or warn and return `None`: a failure here must not hide the NaN."""
+    try:
+        # A copy, since saving a slice of a dataset would save all of it.
+        copies = map_tensors(lambda t: local(t).detach().to("cpu", copy=True), batches)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(copies, path)
+    except Exception as error:
+        warn(f"NonFiniteGuard could not save {path}: {headline(error)}")
+        return None
+    return str(path)

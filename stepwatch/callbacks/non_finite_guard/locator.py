@@ -1,20 +1,19 @@
 """Finds the first module in which a step's values became non-finite."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stepwatch.compat.autograd import in_backward, next_node_number, node_number, nodes_behind
 from stepwatch.compat.trees import tensors_in
-from stepwatch.loss.rescale import stored_values
-from stepwatch.loss.scaler import in_backward
-from stepwatch.taps.site import _Inert, unseen_by_training
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.core.state import State
+from stepwatch.distributed.gradient_source import stored_values
+from stepwatch.taps.gradient_hooks import unseen_by_training
+from stepwatch.taps.module_hooks import ModuleHook
 
 _OWNED = "stepwatch.locator"
 
@@ -38,26 +37,25 @@ class Locator:
         first: Gets the code of the step's first event. 0 stands for none.
     """
 
-    def __init__(self, run: "Run", first: Tensor) -> None:
-        self._run, self._first = run, first
-        self._names = list(run.inventory.classes)
+    def __init__(self, state: State, first: Tensor) -> None:
+        self._progress, self._first = state.progress, first
+        self._names = list(state.inventory.classes)
         self._seen = first.new_zeros(1 + len(Event) * len(self._names), dtype=torch.bool)
         # What also happens in healthy steps, such as a mask of -inf, explains nothing.
         self._harmless = self._seen.clone()
         codes = {name: 1 + len(Event) * index for index, name in enumerate(self._names)}
         hooked = set()
-        for entry in run.inventory.modules:
-            for module in (*entry.wrappers, entry.module):
+        for entry in state.inventory.modules:
+            for module in entry.with_wrappers:
                 if id(module) not in hooked and not isinstance(module, torch.jit.ScriptModule):
                     hooked.add(id(module))
                     probe = _Probe(self, codes[entry.name])
-                    run.cleanup.enter_context(module.register_forward_pre_hook(probe))
-                    run.cleanup.enter_context(module.register_forward_hook(probe))
+                    state.cleanup.enter_context(module.register_forward_pre_hook(probe))
+                    state.cleanup.enter_context(module.register_forward_hook(probe))
 
     @property
     def watching(self) -> bool:
-        run = self._run
-        return run.microbatch is not None and run.phase == "train"
+        return self._progress.microbatch is not None and self._progress.phase == "train"
 
     def decode(self, code: int) -> tuple[str, Event]:
         index, event = divmod(code - 1, len(Event))
@@ -84,7 +82,7 @@ class Locator:
             self._first.add_(is_first * (code if handed_on is None else code + handed_on))
 
 
-class _Probe:
+class _Probe(ModuleHook):
     """One module's hook, for both before and after its forward pass."""
 
     def __init__(self, locator: Locator, code: int) -> None:
@@ -98,10 +96,7 @@ class _Probe:
             self._leave(output)
         else:  # Later arguments are often masks.
             bad_input = self._locator.any_non_finite(_floats(args)[:1])
-            self._entered = torch.autograd._get_sequence_nr(), bad_input
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Inert, ()
+            self._entered = next_node_number(), bad_input
 
     def _leave(self, output: Any) -> None:
         if self._entered is None:
@@ -111,7 +106,7 @@ class _Probe:
         if not in_backward():  # Activation checkpointing runs the module again.
             check(self._code + Event.OUTPUT, output, bad_input)
         ends = [tensor.grad_fn for tensor in _floats(output)]
-        for node in _nodes_since(first_node, ends):
+        for node in nodes_behind(*ends, short_of=partial(_is_older, first_node)):
             if _OWNED not in node.metadata:
                 node.metadata[_OWNED] = True
                 node.register_hook(lambda made, _: check(self._code + Event.GRADIENT, made))
@@ -119,19 +114,11 @@ class _Probe:
                     node.register_prehook(partial(check, self._code + Event.INCOMING_GRADIENT))
 
 
+def _is_older(first: int, node: Any) -> bool:
+    return hasattr(node, "variable") or node_number(node) < first
+
+
 def _floats(tree: Any) -> list[Tensor]:
     floats = (t for t in tensors_in(tree) if t.is_floating_point() or t.is_complex())
     # isfinite() has no kernel for nested tensors, nor for most 8-bit floats.
     return [tensor for tensor in floats if not tensor.is_nested and tensor.itemsize > 1]
-
-
-def _nodes_since(first: int, ends: list[Any]) -> Iterator[Any]:
-    """Walk the autograd graph back from `ends`, over the nodes numbered `first` or later."""
-    waiting, seen = list(ends), set()
-    while waiting:
-        node = waiting.pop()
-        is_leaf = node is None or hasattr(node, "variable")
-        if not is_leaf and node not in seen and node._sequence_nr() >= first:
-            seen.add(node)
-            yield node
-            waiting += [earlier for earlier, _ in node.next_functions]

@@ -1,17 +1,15 @@
 """A rank's gradients before DDP or FSDP mix them with those of the others."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stepwatch.distributed.holdings import is_fsdp1, is_fsdp2
-from stepwatch.loss.rescale import stored_values
-from stepwatch.taps.site import _Inert
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.compat.distributed import fsdp1_handle, is_fsdp1, is_fsdp2
+from stepwatch.core.state import State
+from stepwatch.distributed.gradient_source import stored_values
+from stepwatch.taps.module_hooks import ModuleHook
 
 
 class OwnGradients:
@@ -20,19 +18,19 @@ class OwnGradients:
     A total may overflow where its terms do not, so it only says who is to blame for a bad step.
     """
 
-    def __init__(self, run: "Run", total: Tensor) -> None:
-        self._run, self._total = run, total
+    def __init__(self, state: State, total: Tensor) -> None:
+        self._cleanup, self._total = state.cleanup, total
         self._hooked: set[Tensor] = set()
         self._parameters: list[Tensor] = []
-        if run.ranks.size == 1 or not run.setup.training:
+        if state.ranks.size == 1 or not state.progress.training:
             return
-        self._parameters += run.inventory.parameters
-        for entry in run.inventory.modules:
-            for module in (*entry.wrappers, entry.module):
-                if is_fsdp1(module) and (handle := getattr(module, "_handle", None)):
+        self._parameters += [shard.parameter for shard in state.inventory.shards]
+        for entry in state.inventory.modules:
+            for module in entry.with_wrappers:
+                if is_fsdp1(module) and (handle := fsdp1_handle(module)):
                     self._parameters.append(handle.flat_param)
                 elif is_fsdp2(module):
-                    run.cleanup.enter_context(module.register_forward_pre_hook(_Gathered(self)))
+                    state.cleanup.enter_context(module.register_forward_pre_hook(_Gathered(self)))
 
     def hook_trainable(self) -> None:
         self.hook(self._parameters)
@@ -42,7 +40,7 @@ class OwnGradients:
             wanted = parameter.requires_grad and not nn.parameter.is_lazy(parameter)
             if wanted and parameter not in self._hooked:
                 self._hooked.add(parameter)
-                self._run.cleanup.enter_context(parameter.register_hook(self._add))
+                self._cleanup.enter_context(parameter.register_hook(self._add))
 
     def _add(self, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -51,7 +49,7 @@ class OwnGradients:
             self._total.add_(total.real.to(self._total.device))
 
 
-class _Gathered:
+class _Gathered(ModuleHook):
     """FSDP2 computes with gathered parameters, which a module shows only while it runs."""
 
     def __init__(self, gradients: OwnGradients) -> None:
@@ -60,6 +58,3 @@ class _Gathered:
     def __call__(self, module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling():
             self._gradients.hook(module.parameters())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Inert, ()

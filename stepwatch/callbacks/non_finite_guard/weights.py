@@ -1,17 +1,15 @@
 """Finds the weights that are no longer finite."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from stepwatch.core.errors import listed
+from stepwatch.core.state import RunScoped, State
+from stepwatch.distributed.gradient_source import stored_values
 from stepwatch.distributed.shard import Shard
-from stepwatch.loss.rescale import stored_values
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
 
 
 class Spoiled(NamedTuple):
@@ -23,6 +21,12 @@ class Spoiled(NamedTuple):
     def __str__(self) -> str:
         return listed(self.names, most=5)
 
+    def blame(self, steps: int) -> str:
+        when = (
+            f"the previous update (step {steps}) spoiled them" if steps else "they began that way"
+        )
+        return f"The weights were already non-finite, so {when}: {self}."
+
     @property
     def advice(self) -> str:
         return (
@@ -31,35 +35,36 @@ class Spoiled(NamedTuple):
         )
 
 
-class Weights:
+class Weights(RunScoped):
     """Passes over infinities that the run began with, such as a CRF's forbidden transitions."""
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
-        self._infinities = {s: values.isinf().count_nonzero() for s, values in self._values()}
+    def __init__(self, state: State) -> None:
+        self._state = state
+        at_start = self._values() if state.progress.training else ()
+        self._infinities = {s.name: values.isinf().count_nonzero() for s, values in at_start}
 
     def spoiled(self, occasion: str) -> Spoiled | None:
         """Look at the parameters that an optimizer holds. All ranks must ask."""
-        run = self._run
+        state = self._state
         flags = [
-            (shard.name, self._is_spoiled(shard, values).to(run.device))
+            (shard.name, self._is_spoiled(shard, values).to(state.device))
             for shard, values in self._values()
-            if id(shard.parameter) in run.gradients.held
+            if id(shard.parameter) in state.inventory.optimized
         ]
         found = torch.stack([flag for _, flag in flags]).tolist() if flags else []
         own = [name for (name, _), bad in zip(flags, found, strict=True) if bad]
-        by_rank = run.ranks.gather(occasion, own)
+        by_rank = state.ranks.gather(own, occasion)
         bad_anywhere = set().union(*by_rank)
-        names = [name for name in run.inventory.aliases if name in bad_anywhere]
+        names = [name for name in state.inventory.aliases if name in bad_anywhere]
         ranks = [rank for rank, theirs in enumerate(by_rank) if theirs]
         return Spoiled(names, ranks) if names else None
 
     def _is_spoiled(self, shard: Shard, values: Tensor) -> Tensor:
         infinities = values.isinf().count_nonzero()
-        return values.isnan().any() | (infinities > self._infinities.get(shard, 0))
+        return values.isnan().any() | (infinities > self._infinities.get(shard.name, 0))
 
     def _values(self) -> Iterator[tuple[Shard, Tensor]]:
-        for shard in self._run.inventory.shards:
+        for shard in self._state.inventory.shards:
             parameter = shard.parameter
             if not (nn.parameter.is_lazy(parameter) or parameter.is_meta):
                 values = stored_values(shard.own_part(parameter))

@@ -1,30 +1,20 @@
 """Joins what a model's routers give to `observe`, and keeps an accumulator for each router."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from stepwatch.callbacks.router_stats.layers import Layers, errors_located
 from stepwatch.compat.trees import local, whole
-from stepwatch.core.builtin import Cells
-from stepwatch.core.schedule import Schedule
+from stepwatch.core.state import RunScoped, State
 from stepwatch.distributed.activations import local_part
 from stepwatch.distributed.collectives import settled
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.names import layer_of
-from stepwatch.metrics.grouped import Cell
 from stepwatch.metrics.pieces import fit_mask
-from stepwatch.metrics.reductions import maxima, sums
-from stepwatch.metrics.router import RouterStatistics, Routing, check_scores, finish
-from stepwatch.taps.selection import Selection, local_modules
-from stepwatch.taps.site import Listener
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
+from stepwatch.metrics.router import RouterStatistics, Routing, check_scores
+from stepwatch.taps.selection import Selection
 
 SCORES, DISPATCHED, BIAS = "router/scores", "router/dispatched", "router/bias"
 
@@ -49,50 +39,36 @@ class _Call:
         return related and source not in self.sources
 
 
-class RouterWatcher:
+class RouterWatcher(RunScoped):
     """The accumulators of one `RouterStats` for one run.
 
     Each tensor is added as soon as the scores are known, and not when the microbatch ends: a graph
     that captures a layer then holds all the work for its router.
     """
 
-    def __init__(self, run: "Run", top_k: int, selection: Selection, schedule: Schedule) -> None:
-        self._run, self._top_k, self._schedule = run, top_k, schedule
-        self._router_of = _routers(run.inventory, selection)
-        self._accumulators: dict[str, RouterStatistics] = {}
+    def __init__(self, state: State, top_k: int, selection: Selection) -> None:
+        self._state, self._schedule = state, state.schedule
+        self._router_of = _routers(state.inventory, selection)
+        self._layers = Layers(list(self._router_of), top_k)
+        self._accumulators = self._layers.routers
         self._call: _Call | None = None
         self._scored_in_entry: dict[str, int] = {}
-        routers = local_modules(run.inventory, self._router_of.values())
-        for source in (SCORES, DISPATCHED, BIAS):
-            listener = Listener(schedule, partial(self._receive, source))
-            run.taps.watch_observed(source, listener, routers)
+        routers = list(self._router_of.values())
+        self._watches = {
+            source: state.watch(source, partial(self._receive, source), modules=routers)
+            for source in (SCORES, DISPATCHED, BIAS)
+        }
 
     def end_microbatch(self) -> None:
         self._scored_in_entry.clear()
         self._end_call()
 
-    def post(self) -> Cells:
-        """Hand over the step's states, and start again."""
-        cells: Cells = {}
-        for router, accumulator in self._accumulators.items():
-            for name in accumulator.metric_state:
-                bundle = maxima(1) if name == "peak" else sums(1)
-                cells[router, name] = Cell(bundle, getattr(accumulator, name)[..., None].clone())
-            accumulator.reset()
-        return cells
+    def end_step(self) -> Layers:
+        self._layers.update(missed=self._watches[SCORES].missed)
+        return self._layers
 
-    def finish(self, cells: Cells, step: int) -> dict[str, dict[str, Tensor]]:
-        """Return the values of each router that any rank has seen, in the model's order."""
-        states: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for (router, name), cell in cells.items():  # type: ignore[misc]
-            states[router][name] = cell.values[..., 0]  # type: ignore[has-type]
-        values = {}
-        for router in filter(states.__contains__, self._router_of):
-            with _errors_located(router, step):
-                values[router] = finish(states[router])
-        return values
-
-    def _receive(self, source: str, tensor: Tensor, mask: Tensor | None, module: str) -> None:
+    def _receive(self, source: str, module: str, tensor: Tensor) -> None:
+        mask = self._watches[source].mask
         if (router := self._router_of.get(module)) is None:
             return
         if self._call is None or not self._call.takes(source, router):
@@ -101,7 +77,7 @@ class RouterWatcher:
         call = self._call
         call.sources.add(source)
         mask = None if mask is None else local(mask)
-        with _errors_located(router, self._run.step + 1):
+        with errors_located(router, self._state.progress.steps + 1):
             if source == SCORES:
                 call.router = router
                 call.routing = self._add_scores(router, tensor, mask)
@@ -114,10 +90,9 @@ class RouterWatcher:
                 self._add_waiting(call)
 
     def _add_scores(self, router: str, scores: Tensor, mask: Tensor | None) -> Routing | None:
-        run = self._run
         check_scores(scores)
         self._require_one_router(router)
-        if (part := local_part(run, scores, SCORES, router)) is None:
+        if (part := local_part(self._state.inventory, scores, SCORES, router)) is None:
             return None
         if part.split_dims - {0}:
             raise ValueError(
@@ -127,15 +102,15 @@ class RouterWatcher:
                 "layouts={'router/scores:*': sw.Replicated()}."
             )
         if router not in self._accumulators:
-            if run.capture.active:
+            if self._state.graph.active:
                 raise ValueError("It first ran inside a graph's capture. Warm up before capturing.")
-            accumulator = RouterStatistics(scores.shape[-1], self._top_k)
-            self._accumulators[router] = accumulator.to(run.device)
-        due = run.capture.flag(self._schedule)
+            accumulator = RouterStatistics(scores.shape[-1], self._layers.top_k)
+            self._accumulators[router] = accumulator.to(self._state.device)
+        due = self._state.graph.flag(self._schedule)
         return self._accumulators[router].add_scores(part.values, mask, due)
 
     def _add_waiting(self, call: _Call) -> None:
-        due = self._run.capture.flag(self._schedule)
+        due = self._state.graph.flag(self._schedule)
         while call.waiting:
             source, tensor = call.waiting.popitem()
             if call.routing is not None:
@@ -144,7 +119,7 @@ class RouterWatcher:
                 call.routing = add(call.routing, tensor, due)
 
     def _require_one_router(self, router: str) -> None:
-        entry = self._run.taps.sites[router].entries
+        entry = self._watches[SCORES].calls(router)
         if self._scored_in_entry.get(router) == entry:
             raise ValueError(
                 f"{SCORES!r} was observed twice in one call of it, and two routers must not be "
@@ -155,7 +130,7 @@ class RouterWatcher:
     def _end_call(self) -> None:
         call, self._call = self._call, None
         if call is not None and SCORES not in call.sources:
-            with _errors_located(call.router, self._run.step + 1):
+            with errors_located(call.router, self._state.progress.steps + 1):
                 raise ValueError(
                     f"{min(call.sources)!r} was observed with no {SCORES!r} to go with it. Observe "
                     "each once a call, inside one layer, or one module that match= selects."
@@ -178,12 +153,3 @@ def _routers(inventory: Inventory, selection: Selection) -> dict[str, str]:
 
 def _is_within(name: str, outer: str) -> bool:
     return not outer or f"{name}.".startswith(f"{outer}.")
-
-
-@contextmanager
-def _errors_located(router: str, step: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        place = router or "the model's root"
-        raise ValueError(f"RouterStats, in {place} at step {step}: {error}") from None

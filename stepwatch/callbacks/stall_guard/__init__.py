@@ -1,5 +1,219 @@
-"""Finding out that a job has stopped, and which rank stopped it."""
+"""Ends a job that hangs, and says which rank stopped it."""
 
-from stepwatch.callbacks.stall_guard.callback import StallError, StallGuard
+import faulthandler
+import multiprocessing
+import os
+import sys
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from types import FrameType
 
-__all__ = ["StallError", "StallGuard"]
+from stepwatch.callbacks.stall_guard.blame import STORE_LOST, Blame, blame, vanished
+from stepwatch.callbacks.stall_guard.heartbeats import Heard
+from stepwatch.callbacks.stall_guard.watchdog import STDERR, Position, Watchdog
+from stepwatch.callbacks.uneven_data_guard import UnevenDataGuard
+from stepwatch.compat.ops import COMPILER_MODULES
+from stepwatch.core.arguments import positive
+from stepwatch.core.callback import Callback, Declaration
+from stepwatch.core.errors import GuardError, headline, name_loader
+from stepwatch.core.hooks import early
+from stepwatch.core.progress import Event, Pass
+from stepwatch.core.state import State, drop_at_end
+from stepwatch.distributed.ranks import wait_until
+
+_WIND_DOWN_PATIENCE = 20.0
+_FETCHING = "in the {loader}, {around} step {step}"
+_COMPILERS = (*COMPILER_MODULES, "triton.compiler")
+_SAVERS = ("torch.serialization.save", "torch.distributed.checkpoint.", "safetensors.torch.save")
+
+
+class StallError(GuardError):
+    """No rank made progress. It has the `ranks` at fault, and `places` and `stacks` by rank."""
+
+
+class StallGuard(Callback):
+    """Ends the job with exit code 1 when no rank has made progress for `timeout` seconds.
+
+    Progress is a batch that arrives or is done, in any phase. Each rank prints which ranks
+    stopped, at which step and where, and dumps its stacks. A stuck thread cannot be made to raise,
+    so the `StallError` goes to `on_exception` hooks and the failure file, from another thread.
+    When a run fails because a rank was killed, a note on the error names that rank.
+
+    It logs no keys, and costs one thread, with no collective and no device sync.
+
+    Args:
+        timeout: Seconds that one microbatch, or the wait for one, may take.
+        first_step_timeout: The same in the first step, in the first batch from each loader, and
+            while `torch.compile` works. By default 10 times `timeout`.
+        checkpoint_timeout: The same for a checkpoint, and for closing the sinks at the run's end.
+            By default 10 times `timeout`.
+
+    Example:
+        >>> callback = StallGuard(60, first_step_timeout=1800)
+    """
+
+    def __init__(
+        self,
+        timeout: float = 300,
+        *,
+        first_step_timeout: float | None = None,
+        checkpoint_timeout: float | None = None,
+    ) -> None:
+        super().__init__()
+        self._timeout = positive("timeout", timeout)
+        longer = 10 * self._timeout
+        self._first_step_timeout = positive("first_step_timeout", first_step_timeout, longer)
+        self._checkpoint_timeout = positive("checkpoint_timeout", checkpoint_timeout, longer)
+
+    def declare(self) -> Declaration:
+        return Declaration(settings="", starts_early=True)
+
+    @early
+    def on_run_start(self, state: State) -> None:
+        self._state = state
+        drop_at_end(state, self, "_state")
+        self._stepped = self._saving = self._failing = False
+        self._warm: set[tuple[str, str | None]] = set()
+        start = Position(0, "at the run's start", self._first_step_timeout)
+        acts = self._excuse, self._judge, self._end_process
+        self._watchdog = Watchdog(state.ranks, self._timeout, start, *acts)
+        state.cleanup.callback(lambda: vars(self).pop("_watchdog").stop())
+
+    @early
+    def on_epoch_start(self, state: State) -> None:
+        self._move(_FETCHING)
+
+    @early
+    def on_microbatch_start(self, state: State) -> None:
+        training = state.phase == "train"
+        self._move(
+            "in step {step}" if training else "in a batch of the {loader}, after step {step}"
+        )
+
+    @early
+    def on_gradients_ready(self, state: State) -> None:
+        self._move("in step {step}, after the backward pass")
+
+    @early
+    def on_epoch_end(self, state: State) -> None:
+        if training := state.progress.pending_training:
+            self._move("in step {step}", training)
+        elif not self._saving:
+            self._move("at the end of the {loader}, {around} step {step}")
+
+    @early
+    def on_run_end(self, state: State) -> None:
+        step, place = state.progress.steps, "at the run's end, where the sinks are closed"
+        self._watchdog.move(Position(step, place, self._checkpoint_timeout, ended=True))
+
+    @early
+    def on_progress(self, state: State, event: Event) -> None:
+        match event.name:
+            case "fetch":
+                self._move(_FETCHING)
+            case "item_end":
+                self._end_item(state)
+            case "setup":
+                self._watchdog.move(Position(0, event.detail, self._first_step_timeout))
+            case "evaluation_setup":
+                self._saving, step = False, state.progress.steps
+                place = f"in the eval loader, after step {step}"
+                self._watchdog.move(Position(step, place, self._first_step_timeout))
+            case "checkpoint":
+                self._saving = True  # Until the next batch: a pass may end before it is written.
+                place = f"in the checkpoint after step {state.step}"
+                self._watchdog.move(Position(state.step, place, self._checkpoint_timeout))
+            case "failure":
+                self._explain_failure(state, event.detail)
+
+    def _end_item(self, state: State) -> None:
+        current = state.progress.passes[-1]
+        self._stepped |= current.phase == "train" and not state.progress.microbatches
+        if current.phase != "train" or self._stepped:
+            self._warm.add((current.phase, current.name))
+        if not self._saving:
+            self._move("between two batches of the {loader}, {around} step {step}")
+
+    def _explain_failure(self, state: State, error: BaseException) -> None:
+        self._failing = True
+        step, heartbeats = state.step, self._watchdog.heartbeats
+        place = f"at step {step}, where it failed with {headline(error)[:200]}"
+        allowance = self._timeout + _WIND_DOWN_PATIENCE
+        self._watchdog.move(Position(step, place, allowance, ended=True))
+        if isinstance(error, GuardError | KeyboardInterrupt):
+            return
+        # A peer's death shows here as a closed connection, which names no rank.
+        before = heartbeats.listen()
+
+        def all_accounted_for() -> bool:
+            now = heartbeats.listen().items()
+            return all(h.heartbeat.ended or h.silent or h is not before[rank] for rank, h in now)
+
+        wait_until(all_accounted_for, _WIND_DOWN_PATIENCE, pause=0.1)
+        if lines := [STORE_LOST] if heartbeats.lost else vanished(heartbeats.listen()).lines:
+            error.add_note(f"StallGuard: {' '.join(lines)}")
+
+    def _move(self, place: str, current: Pass | None = None) -> None:
+        state, self._saving = self._state, False
+        loader = (current.phase, current.name) if current else (state.phase, state.loader)
+        training = loader[0] == "train"
+        step, around = state.progress.steps + training, "before" if training else "after"
+        place = place.format(loader=name_loader(*loader), step=step, around=around)
+        allowance = self._timeout if loader in self._warm else self._first_step_timeout
+        self._watchdog.move(Position(step, place, allowance))
+
+    def _excuse(self, innermost: FrameType) -> float:
+        """Know a recompilation, or a checkpoint that we were not told of, by the stack."""
+        for frame, _ in traceback.walk_stack(innermost):
+            function = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+            if function.startswith(_COMPILERS):
+                return self._first_step_timeout
+            if function.startswith(_SAVERS) or function.endswith("save_checkpoint"):
+                return self._checkpoint_timeout
+        return 0.0
+
+    def _judge(self, heard: Mapping[int, Heard]) -> StallError:
+        if self._watchdog.heartbeats.lost:
+            rank = self._state.ranks.rank
+            heard = {rank: heard[rank]}
+            found = Blame([], [f"rank {rank} is {heard[rank].heartbeat.place}.", STORE_LOST])
+        else:
+            found = blame(heard)
+            callbacks = self._state.callbacks
+            if not found.culprits and not any(isinstance(c, UnevenDataGuard) for c in callbacks):
+                found.lines.append("UnevenDataGuard may say why.")
+        culprits, lines = found
+        first = min(culprits or heard)
+        heartbeats = {rank: each.heartbeat for rank, each in sorted(heard.items())}
+        idle = min(each.heartbeat.idle + each.age for each in heard.values())
+        stack = (
+            heartbeats[first].stack
+            and f"The stack of rank {first} ends:\n{heartbeats[first].stack}"
+        )
+        return StallError(
+            f"no progress for {idle:.1f} s: {' '.join(lines)}\n{stack}If the job is only slow, "
+            "raise StallGuard's timeout, first_step_timeout or checkpoint_timeout.",
+            step=heartbeats[first].step,
+            rank=first if culprits and not 1 < len(heard) == len(culprits) else None,
+            ranks=culprits,
+            places={rank: heartbeat.place for rank, heartbeat in heartbeats.items()},
+            stacks={rank: heartbeats[rank].stack for rank in culprits or heartbeats},
+        )
+
+    def _end_process(self, error: BaseException) -> None:
+        try:
+            faulthandler.dump_traceback_later(2 * _WIND_DOWN_PATIENCE, file=STDERR, exit=True)
+            said = f"\n{headline(error)}\n\nAll threads of rank {self._state.ranks.rank}:\n"
+            os.write(STDERR, said.encode(errors="replace"))
+            faulthandler.dump_traceback(STDERR)
+            if not self._failing:
+                self._state.wind_down(error, _WIND_DOWN_PATIENCE)
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            # A stuck loader worker would live on, and hold the job's output open.
+            for child in multiprocessing.active_children():
+                child.kill()
+        finally:
+            os._exit(1)

@@ -1,12 +1,10 @@
 """Tells the ranks that stopped a job from those that wait for them."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from stepwatch.callbacks.stall_guard.heartbeats import Heard
-from stepwatch.core.errors import name_ranks
-from stepwatch.distributed.traffic import behind_and_ahead
+from stepwatch.callbacks.stall_guard.heartbeats import Counts, Heard
+from stepwatch.core.errors import name_ranks, ranks_by
 
 STORE_LOST = (
     "The store through which the ranks talk is gone. Its host, usually rank 0 or the launcher, "
@@ -23,9 +21,9 @@ class Blame(NamedTuple):
 
 def blame(heard: Mapping[int, Heard]) -> Blame:
     """Judge a job in which every rank is overdue."""
-    ended = [rank for rank, each in heard.items() if each.pulse.ended]
+    ended = [rank for rank, each in heard.items() if each.heartbeat.ended]
     dead = vanished(heard)
-    behind, ahead = behind_and_ahead({rank: h.pulse.collectives for rank, h in heard.items()})
+    behind, ahead = _behind_and_ahead({r: h.heartbeat.collectives for r, h in heard.items()})
     # A rank that is behind in one group and ahead in another is itself waiting.
     culprits = sorted(dead.culprits or ended or (behind - ahead if behind else heard))
     if not culprits:
@@ -37,7 +35,7 @@ def blame(heard: Mapping[int, Heard]) -> Blame:
 
 def vanished(heard: Mapping[int, Heard]) -> Blame:
     """Name the ranks that fell silent without a word."""
-    silent = sorted(rank for rank, each in heard.items() if each.silent and not each.pulse.ended)
+    silent = sorted(r for r, each in heard.items() if each.silent and not each.heartbeat.ended)
     if not silent:
         return Blame([], [])
     advice = (
@@ -47,8 +45,19 @@ def vanished(heard: Mapping[int, Heard]) -> Blame:
     return Blame(silent, [*_sentences(heard, silent, "fell silent, last seen"), advice])
 
 
+def _behind_and_ahead(counts: Mapping[int, Counts]) -> tuple[set[int], set[int]]:
+    """Return the ranks that have yet to join a collective, and those that have begun one."""
+    lowest: Counts = {}
+    highest: Counts = {}
+    for own in counts.values():
+        for group, count in own.items():
+            lowest[group] = min(count, lowest.get(group, count))
+            highest[group] = max(count, highest.get(group, count))
+    behind = {rank for rank, own in counts.items() if any(own[g] < highest[g] for g in own)}
+    ahead = {rank for rank, own in counts.items() if any(own[g] > lowest[g] for g in own)}
+    return behind, ahead
+
+
 def _sentences(heard: Mapping[int, Heard], ranks: Iterable[int], verb: str) -> list[str]:
-    places = defaultdict(list)
-    for rank in sorted(ranks):
-        places[heard[rank].pulse.place].append(rank)
+    places = ranks_by({rank: heard[rank].heartbeat.place for rank in sorted(ranks)})
     return [f"{name_ranks(alike)} {verb} {place}." for place, alike in places.items()]

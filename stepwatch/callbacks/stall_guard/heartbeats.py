@@ -5,15 +5,16 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepwatch.distributed.ranks import Ranks
-from stepwatch.distributed.traffic import Counts
+from stepwatch.core.state import RankGroup
 
-# Pulses come at least four times in this many seconds.
+Counts = dict[str, int]  # How many collectives a rank has begun, by process group.
+
+# Heartbeats come at least four times in this many seconds.
 SILENCE = 2.0
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """What a rank says of itself.
 
     Attributes:
@@ -34,9 +35,9 @@ class Pulse:
 
 @dataclass
 class Heard:
-    """A rank's latest pulse, and since when we know it. Clocks differ, so that is by ours."""
+    """A rank's latest heartbeat, and since when we know it. Clocks differ, so that is by ours."""
 
-    pulse: Pulse
+    heartbeat: Heartbeat
     since: float
     raw: bytes = b""
 
@@ -50,31 +51,33 @@ class Heard:
 
     @property
     def overdue(self) -> bool:
-        return self.pulse.remaining <= 0 or self.age > self.pulse.remaining + SILENCE
+        return self.heartbeat.remaining <= 0 or self.age > self.heartbeat.remaining + SILENCE
 
 
-class Pulses:
+class Heartbeats:
     """This rank's line to the store. It never raises, and stops trying once the store is lost."""
 
-    def __init__(self, ranks: Ranks, unknown: Pulse) -> None:
+    def __init__(self, ranks: RankGroup, unknown: Heartbeat) -> None:
         self.lost = False
         self._unknown = unknown
         self._rank = ranks.rank
         self._peers = [rank for rank in range(ranks.size) if rank != ranks.rank]
         self._heard: dict[int, Heard] = {}
         # A connection of its own, since the training thread may be stuck in the shared one.
-        self._store = ranks.store.clone() if self._peers else None  # type: ignore[attr-defined]
+        self._store = ranks.store.clone() if self._peers else None
 
-    def send(self, pulse: Pulse) -> None:
-        self._ask("set", f"pulse/{self._rank}", pickle.dumps(pulse))
+    def send(self, heartbeat: Heartbeat) -> None:
+        self._ask("set", f"heartbeat/{self._rank}", pickle.dumps(heartbeat))
 
     def listen(self) -> dict[int, Heard]:
         """Return what is known of each other rank."""
         for rank in self._peers:
             self._heard.setdefault(rank, Heard(self._unknown, time.monotonic()))
         # Getting a key that is not there would block.
-        known = [r for r in self._peers if self._heard[r].raw or self._ask("check", [f"pulse/{r}"])]
-        answers = self._ask("multi_get", [f"pulse/{rank}" for rank in known]) if known else None
+        known = [
+            r for r in self._peers if self._heard[r].raw or self._ask("check", [f"heartbeat/{r}"])
+        ]
+        answers = self._ask("multi_get", [f"heartbeat/{rank}" for rank in known]) if known else None
         for rank, raw in zip(known, answers or (), strict=False):
             if raw != self._heard[rank].raw:
                 self._heard[rank] = Heard(pickle.loads(raw), time.monotonic(), raw)
@@ -82,11 +85,11 @@ class Pulses:
 
     def agree_on(self, verdict: BaseException) -> BaseException:
         """Return the verdict of whichever rank came to one first."""
-        first = self._ask("compare_set", "pulse/verdict", b"", pickle.dumps(verdict))
+        first = self._ask("compare_set", "heartbeat/verdict", b"", pickle.dumps(verdict))
         return pickle.loads(first) if first else verdict
 
     def verdict(self) -> BaseException | None:
-        raw = self._ask("check", ["pulse/verdict"]) and self._ask("get", "pulse/verdict")
+        raw = self._ask("check", ["heartbeat/verdict"]) and self._ask("get", "heartbeat/verdict")
         return pickle.loads(raw) if raw else None
 
     def _ask(self, method: str, *args: Any) -> Any:

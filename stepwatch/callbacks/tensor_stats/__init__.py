@@ -1,5 +1,209 @@
 """Statistics of any tensor of a model."""
 
-from stepwatch.callbacks.tensor_stats.callback import TensorStats
+import difflib
+from collections.abc import Iterable
+from typing import Any, cast
 
-__all__ = ["TensorStats"]
+from stepwatch.callbacks.tensor_stats.activations import ActivationWatcher, OutputGradientWatcher
+from stepwatch.callbacks.tensor_stats.parameters import ParameterWatcher
+from stepwatch.callbacks.tensor_stats.statistics import accumulator_for
+from stepwatch.core.callback import Callback, Declaration
+from stepwatch.core.errors import warn
+from stepwatch.core.hooks import early, late
+from stepwatch.core.progress import Event
+from stepwatch.core.schedule import At, Every, at_least_one
+from stepwatch.core.state import State, drop_at_end
+from stepwatch.distributed import names as naming
+from stepwatch.distributed.names import PARAMETER_SOURCES, SOURCES, check_source
+from stepwatch.distributed.survey import require_agreement
+from stepwatch.metrics.catalogue import ReplicaDrift, UpdateRatio, choose
+from stepwatch.metrics.plan import StatisticPlan
+from stepwatch.metrics.statistic import Statistic
+from stepwatch.taps.selection import By, Groups, Match, Selection
+
+_GROUPINGS = ("all", "layer", "tensor")
+
+
+class TensorStats(Callback):
+    """Statistics of whole logical tensors, over a training step's microbatches and ranks.
+
+    | Key | Value |
+    |---|---|
+    | `<source>/<statistic>` | Over everything that `match` selects. |
+    | `<source>/<statistic>/<group>` | Over one group, unless `by="all"`. |
+
+    Args:
+        source: `"param"`, `"grad"`, `"update"`; a module's `"input"`, `"output"`, `"residual"` or
+            `"output_grad"`; or a name given to `observe`.
+        stats: Names of built-in statistics, or instances of `Statistic`.
+        match: A glob over parameter or module names, or a module class. By default all
+            parameters, or each layer and each leaf module outside the layers.
+        by: `"all"`, `"layer"`, `"tensor"`, or a function from a name to its group or `None`.
+        name: Replaces `<source>` in the keys.
+        every: Measure at steps that this divides. By default at every step.
+        at: Measure at these steps.
+
+    Example:
+        >>> callback = TensorStats("output", ["rms", "absmax"], by="layer", every=50)
+    """
+
+    _watcher: Any = None
+
+    def __init__(
+        self,
+        source: str,
+        stats: str | Statistic | list[str | Statistic] | tuple[str | Statistic, ...],
+        *,
+        match: Match = None,
+        by: By = "all",
+        name: str | None = None,
+        every: Every = "auto",
+        at: At = None,
+    ) -> None:
+        super().__init__(every=every, at=at)
+        self._source, self._name = source, source if name is None else name
+        for argument, text in (("source", source), ("name", self._name)):
+            if not isinstance(text, str) or not text:
+                raise ValueError(f"{argument} must be some text, not {text!r}.")
+        check_source(source)
+        self._statistics = choose(stats)
+        self._selection = Selection(match, by)
+        for statistic in self._statistics:
+            StatisticPlan(statistic).rehearse()
+            if isinstance(statistic, UpdateRatio) and source != "update":
+                raise ValueError(f"update_ratio needs the source 'update', not {source!r}.")
+            if isinstance(statistic, ReplicaDrift) and source not in PARAMETER_SOURCES:
+                raise ValueError(
+                    f"replica_drift needs 'param', 'grad' or 'update', not {source!r}."
+                )
+        self._accumulator = accumulator_for(source, self._statistics, {})
+
+    @staticmethod
+    def from_specs(
+        specs: str | Iterable[str], *, observed: Iterable[str] = ()
+    ) -> list["TensorStats"]:
+        """Make callbacks from command-line text: `[<by>-]<source>-<statistic>[:<every>]`.
+
+        Args:
+            specs: Specs, in a list or separated by commas or spaces.
+            observed: The names that the model gives to `observe`, which are sources too.
+
+        Example:
+            >>> callbacks = TensorStats.from_specs("layer-grad-l2:50, output-absmax")
+        """
+        sources = (*SOURCES, *observed)
+        words = " ".join([specs] if isinstance(specs, str) else specs).replace(",", " ").split()
+        alike: dict[tuple[str, By, str], list[str | Statistic]] = {}
+        seen: dict[tuple[str, str], str] = {}
+        for spec in words:
+            by, source, statistic, every = _parse(spec, sources)
+            if (source, statistic) in seen:
+                raise ValueError(
+                    f"The specs {seen[source, statistic]!r} and {spec!r} both log "
+                    f"{source}/{statistic}. Keep one: the overall value comes with any grouping."
+                )
+            seen[source, statistic] = spec
+            alike.setdefault((source, by, every), []).append(statistic)
+        return [
+            TensorStats(source, stats, by=by, every=every)
+            for (source, by, every), stats in alike.items()
+        ]
+
+    def declare(self) -> Declaration:
+        names = [statistic.name for statistic in self._statistics]
+        plans = [StatisticPlan(statistic).key for statistic in self._statistics]
+        return Declaration(
+            name=f"TensorStats {self._name}/{','.join(names)}",
+            settings=f"{self._source!r}, {plans}, {self._selection}, {self._schedule}",
+            keys=[f"{self._name}/{name}" for name in names],
+            reads=["gradients"] if self._source == "grad" else [],
+        )
+
+    @early
+    def on_run_start(self, state: State) -> None:
+        if state.progress.training:
+            self._watch(state)
+            drop_at_end(state, self, "_watcher")
+            self._check_groups(state, self._accumulator.groups)
+
+    @early
+    def on_progress(self, state: State, event: Event) -> None:
+        if event.name == "discard" and self._source == "output_grad":
+            self._watcher.discard(event.detail)
+
+    @early
+    def on_gradients_ready(self, state: State) -> None:
+        if not state.graph.wants(self._schedule):
+            return
+        if self._source in PARAMETER_SOURCES:
+            self._follow_parameters(state)
+        self._watcher.on_gradients()
+
+    @late
+    def on_train_step_end(self, state: State) -> None:
+        if self._schedule.due(state.step):
+            self._watcher.on_step_end()
+            state.log(self._name, self._accumulator, exact=True, finish=self._watcher.finish)
+            if not state.graph.armed:
+                self._accumulator.drop_slices()
+
+    def _watch(self, state: State) -> None:
+        source, selection = self._source, self._selection
+        groups = selection.groups(state.inventory, source)
+        accumulator = accumulator_for(source, self._statistics, groups).to(state.device)
+        self._accumulator = accumulator
+        if source in PARAMETER_SOURCES:
+            self._watcher = ParameterWatcher(state, source, accumulator)
+        else:
+            kind = OutputGradientWatcher if source == "output_grad" else ActivationWatcher
+            self._watcher = kind(state, source, selection.match, accumulator)
+
+    def _follow_parameters(self, state: State) -> None:
+        if self._watcher.surveyed is not state.inventory.shards:
+            self._watch(state)
+        elif state.inventory.unsurveyed:
+            state.warn_once(
+                f"By step {state.step} an optimizer has parameters that did not exist at the "
+                f"start. With several ranks or CUDA graphs, the {self._name}/ keys leave them out. "
+                "Make them part of the model before the run begins, with requires_grad=False until "
+                "needed.",
+                topic=f"new parameters for {self._name}",
+            )
+
+    def _check_groups(self, state: State, groups: Groups) -> None:
+        if callable(self._selection.by):
+            # Only its name has been compared so far.
+            own = frozenset(f"{self._name}: by({name!r}) = {g!r}" for name, g in groups.items())
+            require_agreement(state.ranks.gather(own, f"the groups of {self._name}"))
+        elif self._selection.by == "layer" and self._source in SOURCES:
+            layers = set(filter(None, groups.values()))
+            nested = [(o, i) for i in sorted(layers) for o in naming.enclosing(i) if o in layers]
+            nested = [(outer, inner) for outer, inner in nested if naming.layer_of(outer) == outer]
+            if nested and state.ranks.rank == 0:
+                outer, inner = nested[0]
+                warn(
+                    f"With by='layer', {inner} is a layer of its own, so the {self._name}/ keys of "
+                    f"{outer} leave it out. To include it, group by a function, such as "
+                    f"by=lambda name: '.'.join(name.split('.')[:{outer.count('.') + 1}])."
+                )
+
+
+def _parse(spec: str, sources: tuple[str, ...]) -> tuple[By, str, str, str]:
+    names, colon, every = spec.partition(":")
+    first, _, rest = names.partition("-")
+    by, names = (first, rest) if first in _GROUPINGS else ("all", names)
+    source, _, statistic = names.rpartition("-")
+    try:
+        if not source:
+            raise ValueError("It needs a source and a statistic, joined by a hyphen.")
+        if source not in sources:
+            forms = [*sources, *(f"{by}-{each}" for by in _GROUPINGS for each in sources)]
+            nearest = difflib.get_close_matches(source, forms, cutoff=0.5) or sources
+            raise ValueError(f"There is no source {source!r}. Try: {', '.join(nearest)}.")
+        choose(statistic)
+        every = str(at_least_one("The interval", every)) if colon else "1"
+    except ValueError as error:
+        raise ValueError(
+            f"Bad spec {spec!r}. {error} A spec is [<by>-]<source>-<statistic>[:<every>]."
+        ) from None
+    return cast(By, by), source, statistic, every

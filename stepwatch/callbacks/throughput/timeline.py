@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stepwatch.core.state import RunScoped
+
 
 class Activity(IntEnum):
     LOADING = 0
@@ -22,7 +24,7 @@ class Mark(NamedTuple):
     stamp: Any
 
 
-class Timeline:
+class Timeline(RunScoped):
     """The marks of the step in progress.
 
     The host runs ahead of an accelerator, so its clock would time launches, and then charge all

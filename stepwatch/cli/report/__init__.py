@@ -1,6 +1,7 @@
 """`stepwatch report`: one page about one or more runs, which opens offline."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from stepwatch.cli.errors import InputError
@@ -16,20 +17,10 @@ def add_command(commands: argparse._SubParsersAction) -> None:
         description="Draw runs on one self-contained HTML page. Needs the 'report' extra.",
     )
     parser.set_defaults(execute=report)
-    parser.add_argument(
-        "logs", type=Path, nargs="+", metavar="RUN.jsonl", help="several logs are overlaid"
-    )
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("report.html"),
-        metavar="FILE",
-        help="the page to write (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--failure", type=Path, metavar="FILE", help="the first run's failure file, shown first"
-    )
+    add = partial(parser.add_argument, type=Path, metavar="FILE")
+    add("logs", nargs="+", metavar="RUN.jsonl", help="several logs are overlaid")
+    add("-o", "--output", default="report.html", help="the page to write (default: %(default)s)")
+    add("--failure", help="the first run's failure file, shown first")
 
 
 def report(args: argparse.Namespace) -> int:

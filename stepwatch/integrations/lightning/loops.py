@@ -5,7 +5,7 @@ from typing import Any
 
 from stepwatch.callbacks.empty_dataloader_guard import refuse_loaders_empty_on_some_ranks
 from stepwatch.core.progress import Phase
-from stepwatch.run.run import Run
+from stepwatch.core.state import State
 
 _ALLOWS_EMPTY = "allow_zero_length_dataloader_with_multiple_devices"
 
@@ -33,11 +33,13 @@ def named_loaders(combined: Any) -> list[tuple[str | None, Any]]:
     return _each_loader(combined)
 
 
-def set_up_data(trainer: Any, loop: Any, phase: Phase, run: Run, setup: Callable[[], None]) -> None:
+def set_up_data(
+    trainer: Any, loop: Any, phase: Phase, state: State, setup: Callable[[], None]
+) -> None:
     """Set up a loop's loaders. Lightning refuses one of length 0 on its own rank alone."""
     module = trainer.lightning_module
     allowed = any(getattr(owner, _ALLOWS_EMPTY, False) for owner in (module, trainer.datamodule))
-    if allowed or run.ranks.size == 1:
+    if allowed or state.ranks.size == 1:
         setup()
         return
     setattr(module, _ALLOWS_EMPTY, True)
@@ -47,7 +49,7 @@ def set_up_data(trainer: Any, loop: Any, phase: Phase, run: Run, setup: Callable
         setattr(module, _ALLOWS_EMPTY, False)
     if loop._combined_loader is not None:
         loaders = _each_loader(loop._combined_loader)
-        refuse_loaders_empty_on_some_ranks(run, phase, loaders)
+        refuse_loaders_empty_on_some_ranks(state, phase, loaders)
 
 
 def may_save_now(saver: Any, global_step: int) -> bool:
@@ -61,7 +63,6 @@ def _each_loader(combined: Any) -> list[tuple[str | None, Any]]:
     loaders, given = combined.flattened, combined.iterables
     if len(loaders) == 1:
         return [(None, loaders[0])]
-    names = (
-        given if isinstance(given, Mapping) and len(given) == len(loaders) else range(len(loaders))
-    )
+    is_named = isinstance(given, Mapping) and len(given) == len(loaders)
+    names = given if is_named else range(len(loaders))
     return [(str(name), loader) for name, loader in zip(names, loaders, strict=True)]

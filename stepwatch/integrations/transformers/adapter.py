@@ -3,22 +3,23 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PrinterCallback, ProgressCallback, Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, default_compute_objective, has_length
 
 from stepwatch.compat.patches import wrap_method
-from stepwatch.core.callback import Callback, Row
+from stepwatch.core.callback import Callback
+from stepwatch.core.errors import DEEPSPEED
 from stepwatch.core.progress import Phase
+from stepwatch.core.state import Row
 from stepwatch.integrations.adapter import Adapter, HostSink
+from stepwatch.integrations.host import Plan, Position
 from stepwatch.integrations.transformers.events import Events, guards_loaders
 from stepwatch.integrations.transformers.reporters import warn_of_mixed_series
-from stepwatch.loss.grad_scaler import unwrap_optimizer
-from stepwatch.run import checkpoint
-from stepwatch.run.setup import Plan, Setup
-from stepwatch.run.unsupported import DEEPSPEED
 
 STATE_FILE = "stepwatch.pt"
 
@@ -46,6 +47,7 @@ class TransformersAdapter(Adapter):
         super().__init__(callbacks, **options)
         self._trainer: Any = None
         self._attachment = ExitStack()
+        self._idle = False
         self._events: Events | None = None
         self._fresh: Row = {}  # The latest values since the last evaluation.
         self._evaluated: Row = {}
@@ -63,7 +65,7 @@ class TransformersAdapter(Adapter):
                 "A Trainer takes one TransformersAdapter, and an adapter one Trainer. Give all "
                 "callbacks to one adapter, or call detach() on the one that is attached."
             )
-        warn_of_mixed_series(trainer.callback_handler.callbacks, self._sinks or ())
+        warn_of_mixed_series(trainer.callback_handler.callbacks, self._host.sinks)
         with ExitStack() as attachment:
             wrap_method(attachment, trainer, "_inner_training_loop", self._train)
             wrap_method(attachment, trainer, "evaluation_loop", self._evaluation_loop)
@@ -74,7 +76,7 @@ class TransformersAdapter(Adapter):
 
     def detach(self) -> None:
         """Leave the Trainer as it was before `attach`."""
-        if self._live_run:
+        if self._host.running:
             raise RuntimeError("detach() cannot be called while the Trainer runs.")
         self._attachment.close()
         self._trainer = self._best_step = None
@@ -90,19 +92,16 @@ class TransformersAdapter(Adapter):
 
     def _train(self, train: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """Run one attempt at the training: `auto_find_batch_size` may make several."""
-        wrappers: dict[str, Callable[..., Any]] = {
-            "_prepare_for_training": self._prepare,
-            "_save_checkpoint": self._save,
-            "_finalize_training": self._finalize,
-            "_load_best_model": self._load_best,
-        }
         self._best_step = None
-        if guards_loaders(self._settings):
-            wrappers["_get_train_sampler"] = self._sample_even_nothing
-            wrappers["set_initial_training_values"] = self._plan_even_nothing
         with ExitStack() as cleanup, self._failing():
-            for name, wrapper in wrappers.items():
-                wrap_method(cleanup, self._trainer, name, wrapper)
+            wrap = partial(wrap_method, cleanup, self._trainer)
+            wrap("_prepare_for_training", self._prepare)
+            wrap("_save_checkpoint", self._save)
+            wrap("_finalize_training", self._finalize)
+            wrap("_load_best_model", self._load_best)
+            if guards_loaders(self._host):
+                wrap("_get_train_sampler", self._sample_even_nothing)
+                wrap("set_initial_training_values", self._plan_even_nothing)
             return train(*args, **kw)
 
     def _sample_even_nothing(self, sampler: Callable[..., Any], dataset: Any = None) -> Any:
@@ -117,9 +116,9 @@ class TransformersAdapter(Adapter):
     def _prepare(self, prepare: Callable[..., Any], steps: int, loader: Any, resume: Any) -> Any:
         prepared = prepare(steps, loader, resume)
         if resume is not None and (path := Path(resume, STATE_FILE)).exists():
-            self.load_state_dict(checkpoint.from_bytes(path.read_bytes()))
-        self._catch_up()
-        self._start(training=True, idle=steps == 0)
+            self.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        self._idle = steps == 0
+        self._start(training=True)
         return prepared
 
     def _save(self, save: Callable[..., None], model: Any, trial: Any) -> None:
@@ -129,17 +128,16 @@ class TransformersAdapter(Adapter):
             name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
             folder = Path(trainer._get_output_dir(trial), name)
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_bytes(checkpoint.to_bytes(state))
+            torch.save(state, folder / STATE_FILE)
         save(model, trial)
 
     def _finalize(self, finalize: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """End the run before the best model is loaded and the reporters close."""
-        trainer = self._trainer
+        trainer, plan = self._trainer, None
         if trainer.args.max_steps > 0 and self._events is not None:
             on_purpose = trainer.control.should_training_stop and not self._events.ran_dry
             plan = Plan(trainer.args.max_steps, trainer.state.global_step, on_purpose)
-            self._running().setup.plan = plan
-        self._finish()
+        self._host.finish(idle=self._idle, plan=plan)
         return finalize(*args, **kw)
 
     def _load_best(self, load: Callable[[], None]) -> None:
@@ -149,7 +147,7 @@ class TransformersAdapter(Adapter):
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         self._evaluated = {}
         # The Trainer calls this again for each dataset of a dict, and they share the one run.
-        with nullcontext() if self._live_run else self._some_run():
+        with nullcontext() if self._host.running else self._some_run():
             metrics = evaluate(*args, **kw)
         self._added_keys |= self._evaluated.keys() - metrics.keys()
         metrics.update(self._evaluated)  # After the Trainer has logged them, or they come twice.
@@ -170,8 +168,7 @@ class TransformersAdapter(Adapter):
         usual = "eval" if phase == "eval" else "test"
         name = None if prefix == usual else prefix.removeprefix(f"{usual}_")
         with self._some_run() as events:
-            self._running().settle()
-            self._running().publisher.report()
+            self._host.report()
             earlier, self._fresh = self._fresh, {}
             with events.evaluation(phase, dataloader, name):
                 output = loop(dataloader, description, *args, **kw)
@@ -189,53 +186,40 @@ class TransformersAdapter(Adapter):
     @contextmanager
     def _some_run(self) -> Iterator[Events]:
         """Use the run in progress, or else have one for the length of the block."""
-        alone = self._live_run is None
+        alone = not self._host.running
         with self._failing():
             if alone:
-                self._catch_up(self._last_state)
                 self._start(training=False)
             assert self._events is not None
             yield self._events
             if alone:
-                self._finish()
+                self._host.finish()
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self._fail(error)
+            self._host.fail(error)
             raise
 
-    def _catch_up(self, state: checkpoint.Checkpoint | None = None) -> None:
-        """Begin at the step of the model's weights, though no state of ours was saved with it."""
-        host = self._trainer.state
-        if self._loaded is None and host.global_step:
-            step = self._best_step or host.global_step
-            if state is not None and state["step"] in (step, host.global_step):
-                self._loaded = state | {"step": step}
-            else:
-                self._loaded = checkpoint.at_position(step, int(host.epoch or 0))
-
-    def _start(self, *, training: bool, idle: bool = False) -> None:
+    def _start(self, *, training: bool) -> None:
         trainer = self._trainer
-        setup = Setup(
-            trainer.model_wrapped,
-            [unwrap_optimizer(trainer.optimizer)] if training else [],
-            trainer.accelerator.scaler,
-            trainer.args.device,
-            training=training,
-            distributed=trainer.args.world_size > 1,
-            idle=idle,
-        )
         self._fresh = {}
-        mirror = HostSink(lambda values, _: self._fresh.update(values), every_rank=True)
-        run = self._begin(setup, [HostSink(self._log, every_rank=True)], [mirror])
-        self._events = Events(trainer, run)
-
-    def _let_go(self) -> None:
-        super()._let_go()
-        self._events = None
+        step = self._best_step or trainer.state.global_step  # That of the model's weights.
+        epoch = int(trainer.state.epoch or 0)
+        state = self._host.start(
+            trainer.model_wrapped,
+            [trainer.optimizer] if training else [],
+            scaler=trainer.accelerator.scaler,
+            device=trainer.args.device,
+            distributed=trainer.args.world_size > 1,
+            loggers=[HostSink(self._log, every_rank=True)],
+            mirrors=[HostSink(lambda values, _: self._fresh.update(values), every_rank=True)],
+            position=Position(step, epoch, lambda: trainer.state.global_step, exact=True),
+        )
+        self._events = Events(trainer, self._host, state)
+        state.cleanup.callback(setattr, self, "_events", None)
 
     def _log(self, values: Row, step: int) -> None:
         """Do as `Trainer.log` does, but at the row's own step, and with no line printed a step."""

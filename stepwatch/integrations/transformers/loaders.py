@@ -1,6 +1,5 @@
 """What accelerate's loaders do to a dataset that is empty, or does not divide among the ranks."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from itertools import count
@@ -10,6 +9,7 @@ from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
 from torch import Tensor
 
 from stepwatch.compat.patches import wrap_method
+from stepwatch.core.errors import warn
 
 _COUNTS_REPEATS = (
     "accelerate fills the last evaluation batch with repeated rows, and stepwatch cannot take them "
@@ -56,7 +56,7 @@ def real_rows(loader: Any, accelerator: Any) -> tuple[int, int] | None:
             return None
         if loader.remainder < 0:
             reason, mend = "the dataset's length is unknown", "set dispatch_batches=True"
-            warnings.warn(_COUNTS_REPEATS.format(reason=reason, mend=mend), stacklevel=2)
+            warn(_COUNTS_REPEATS.format(reason=reason, mend=mend))
             return None
         rank, ranks = shard.process_index, shard.num_processes
         size = loader.total_batch_size // ranks
@@ -73,7 +73,7 @@ def first_rows(batch: Any, rows: int, size: int) -> Any:
     if columns and all(len(column) == size for column in columns.values()):
         return {**batch, **{key: column[:rows] for key, column in columns.items()}}
     reason, mend = "the batch is not a dict with one entry a row", "evaluate on one rank"
-    warnings.warn(_COUNTS_REPEATS.format(reason=reason, mend=mend), stacklevel=2)
+    warn(_COUNTS_REPEATS.format(reason=reason, mend=mend))
     return batch
 
 

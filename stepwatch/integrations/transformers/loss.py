@@ -4,21 +4,24 @@ Nothing says what that is. It may be a `weighted_loss`, a mean, or a share of th
 sum divided by the `num_items_in_batch` that the Trainer passed in.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from transformers import Trainer
 
+from stepwatch.compat.tensors import at_least_single
+from stepwatch.core.state import State
+from stepwatch.integrations.host import Host
 from stepwatch.integrations.transformers import models
 from stepwatch.integrations.transformers.observer import LossObserver, Targets
 from stepwatch.integrations.transformers.watched import WatchedCount, WatchedFalse
 from stepwatch.loss.call import quotient
 from stepwatch.loss.weighted import weighted_loss
-from stepwatch.run.run import Run
 
 DATA_PARALLEL = (
     "MicrobatchLoss does not support nn.DataParallel, which the Trainer uses when one process sees "
@@ -61,9 +64,9 @@ class TrainerLoss:
         logged_share: What the Trainer's own `loss` must be multiplied by to stay a step's mean.
     """
 
-    def __init__(self, trainer: Any, run: Run) -> None:
-        self._trainer, self._run = trainer, run
-        self._weighs = run.loss.scaling is not None
+    def __init__(self, trainer: Any, host: Host, state: State) -> None:
+        self._trainer, self._host, self._state = trainer, host, state
+        self._weighs = state.losses.scaling is not None
         if self._weighs and trainer.args.n_gpu > 1:
             raise RuntimeError(DATA_PARALLEL)
         head = models.pretrained_model(trainer.model)
@@ -74,23 +77,23 @@ class TrainerLoss:
         self._stock_count = not _overrides(trainer, "get_batch_samples", "_get_num_items_in_batch")
         from_model = self._weighs and not trainer.compute_loss_func
         self._stock = from_model and self._stock_head and self._stock_method
-        self._observer = LossObserver(run.cleanup) if from_model and head is not None else None
+        self._observer = LossObserver(state.cleanup) if from_model and head is not None else None
         self._averages_tokens = WatchedFalse()
         self.computed = False
         self.logged_share: Tensor | float = 1.0
         if self._weighs and self._known_head:
             smoothed = from_model and trainer.label_smoother is not None
             shifted = models.shifts_labels(trainer.model, smoothed=smoothed)
-            run.cleanup.enter_context(_replaced(trainer, "_loss_shifts_labels", shifted))
+            state.cleanup.enter_context(patch.object(trainer, "_loss_shifts_labels", shifted))
 
     def compute(
         self, compute_loss: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any
     ) -> Any:
         """Call `compute_loss`, tell the run of its result, and return what the Trainer needs."""
-        run, microbatch = self._run, self._run.microbatch
-        if microbatch is not None and (microbatch.ended or run.phase == "predict"):
+        progress, microbatch = self._state.progress, self._state.progress.microbatch
+        if microbatch is not None and (microbatch.ended or progress.phase == "predict"):
             microbatch = None
-        if microbatch is None and (run.phase == "train" or not run.passes):
+        if microbatch is None and (progress.phase == "train" or not progress.passes):
             return compute_loss(model, inputs, *args, **kw)
         kw |= dict(zip(("return_outputs", "num_items_in_batch"), args, strict=False))
         counts = self._counts(inputs, kw.get("num_items_in_batch"))
@@ -106,13 +109,13 @@ class TrainerLoss:
         with self._computing(model, counts):
             result = compute_loss(model, inputs, **kw)
         loss, outputs = result if isinstance(result, tuple) else (result, None)
-        run.intake.supply(outputs)
+        self._host.supply(outputs)
 
         if microbatch.marks + len(microbatch.calls) > calls:
             loss = self._hand_over(loss, counts, share=1 / self._window)
         else:
             loss = self._weigh(loss.mean() if self._trainer.args.n_gpu > 1 else loss, counts)
-        if run.phase != "train":
+        if progress.phase != "train":
             return self._for_own_metric(result, counts)
         return (loss, outputs) if isinstance(result, tuple) else loss
 
@@ -131,7 +134,8 @@ class TrainerLoss:
         if self._weighs:
             # A count for each rank replaces the Trainer's factor, which it puts on any loss.
             self._averages_tokens = off = WatchedFalse()
-            stack.enter_context(_replaced(self._trainer.args, "average_tokens_across_devices", off))
+            args = self._trainer.args
+            stack.enter_context(patch.object(args, "average_tokens_across_devices", off))
         if self._observer is not None:
             if not self._stock_method:
                 self._observer.follow(model)
@@ -148,7 +152,7 @@ class TrainerLoss:
             return _Counts(labels)
         items = torch.as_tensor(items)
         # An evaluation keeps the NaN of a batch with no label, which the Trainer leaves out.
-        least = int(self._run.phase == "train")
+        least = int(self._state.phase == "train")
         per_rank = items.flatten()[0].clamp(min=least) / self._ranks_in_count()
         if self._stock and labels is not None:
             # Some heads divide by the count and some ignore it. With this one, all give a mean.
@@ -171,21 +175,21 @@ class TrainerLoss:
         if seen is not None and seen.total is None and mean_is_final:
             return self._weigh_mean(loss, counts, seen.weight, seen.weight)
         if per_rank is None or not divided:
-            self._warn_where_joined(_PLAIN_MEAN.format(model=type(self._run.model).__name__))
-            self._run.intake.supply(loss=self._undivided(loss.detach(), counts))
+            self._warn_where_joined(_PLAIN_MEAN.format(model=type(self._state.model).__name__))
+            self._host.supply(loss=self._undivided(loss.detach(), counts))
             return loss
         if not WatchedCount.divided_a_loss:
             self._warn_where_joined(_ONLY_READ)
         may_have_factor = seen is None and not self._averages_tokens.asked
         if self._weighs and self._ranks_in_count() > 1 and may_have_factor:
-            self._run.warn_once(_OWN_RANK_FACTOR)
+            self._state.warn_once(_OWN_RANK_FACTOR)
         weight = labels if labels is not None and self._stock_count else per_rank / self._window
-        total = _widened(loss) * per_rank
+        total = at_least_single(loss) * per_rank
         if seen is not None and seen.total is not None and self._stock_count:
             weight = seen.weight
         if self._weighs:
             return self._hand_over(weighted_loss(total, weight), counts, weight / per_rank)
-        self._run.intake.supply(loss=quotient(total.detach(), weight))
+        self._host.supply(loss=quotient(total.detach(), weight))
         return loss
 
     def _targets_behind(self, loss: Tensor) -> Targets | None:
@@ -199,30 +203,31 @@ class TrainerLoss:
         """Weigh a loss that is a sum over `divisor`."""
         labels, per_rank, _ = counts
         share = 1 / self._window if per_rank is None or labels is None else labels / per_rank
-        return self._hand_over(weighted_loss(_widened(loss) * divisor, weight), counts, share)
+        total = at_least_single(loss) * divisor
+        return self._hand_over(weighted_loss(total, weight), counts, share)
 
     def _warn_where_joined(self, message: str) -> None:
         trainer = self._trainer
         joins = self._window > 1 or trainer.args.world_size > 1
-        if self._weighs and joins and self._run.phase == "train":
-            self._run.warn_once(message)
+        if self._weighs and joins and self._state.phase == "train":
+            self._state.warn_once(message)
 
     def take_mean(self, loss: Tensor, inputs: Any) -> None:
         """Take the loss of an evaluation step that went around `compute_loss`."""
         labels = self._counts(inputs, None).labels
-        microbatch = self._run.microbatch
+        microbatch = self._state.progress.microbatch
         if not self._known_head or labels is None or (microbatch and microbatch.calls):
-            self._run.intake.supply(loss=loss)
+            self._host.supply(loss=loss)
         else:
-            weighted_loss(_widened(loss) * labels, labels)
+            weighted_loss(at_least_single(loss) * labels, labels)
 
     def _hand_over(self, loss: Tensor, counts: _Counts, share: Tensor | float) -> Tensor:
-        if self._run.phase != "train":
-            self._run.intake.supply(loss=loss)
+        if self._state.phase != "train":
+            self._host.supply(loss=loss)
             return loss
         divides = self._trainer_divides(counts)
         self.logged_share = share if self._weighs and not divides else 1.0
-        return self._run.loss.weigh_returned(loss, self._window if divides else 1)
+        return self._host.weigh(loss, self._window if divides else 1)
 
     def _undivided(self, loss: Tensor, counts: _Counts) -> Tensor:
         """Return the mean in a loss that keeps the Trainer's gradients."""
@@ -233,7 +238,7 @@ class TrainerLoss:
 
     @property
     def _window(self) -> int:
-        training = self._run.phase == "train"
+        training = self._state.phase == "train"
         return self._trainer.current_gradient_accumulation_steps if training else 1
 
     def _ranks_in_count(self) -> int:
@@ -264,22 +269,8 @@ def _as_share(
     return main + (loss - main) * (weight.to(loss.device) / per_rank if share is None else share)
 
 
-def _widened(loss: Tensor) -> Tensor:
-    return loss.to(torch.promote_types(loss.dtype, torch.float32))
-
-
 def _overrides(trainer: Any, *methods: str) -> bool:
     return any(
         name in vars(trainer) or getattr(type(trainer), name) is not getattr(Trainer, name)
         for name in methods
     )
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

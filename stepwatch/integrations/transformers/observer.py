@@ -117,18 +117,12 @@ def _version(loss: Any) -> int:
 
 
 def _targets(
-    result: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    **_: Any,
+    result: Tensor, input: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any
 ) -> Targets | None:
+    reduction = options.get("reduction", "mean")
     if reduction == "none" or target.is_floating_point():
         return None
-    kept = target != ignore_index
+    kept = target != options.get("ignore_index", -100)
     if weight is None or reduction == "sum":
         return Targets(kept.sum(), result if reduction == "sum" else None)
     return Targets((weight.detach()[torch.where(kept, target, 0)] * kept).sum(), None)

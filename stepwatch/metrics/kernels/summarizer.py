@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.compat.tensors import count_dispatch_modes, foreach_copy_
-from stepwatch.metrics.accumulator import wide_device
+from stepwatch.compat.tensors import count_dispatch_modes, foreach_copy_, wide_device
 from stepwatch.metrics.kernels.choice import FusedKernel, fused_kernel_name, load_fused_kernel
 from stepwatch.metrics.kernels.columns import COLUMNS, PEAKS, SUMS, join_rows
 from stepwatch.metrics.kernels.memory import find_spans
@@ -130,6 +129,5 @@ class _DeviceKernels:
 
     def _needs_torch_operations(self, due: Tensor | None) -> bool:
         """Whatever records a CPU's work sees torch operations only, and would miss a fused pass."""
-        return self._on_cpu and (
-            count_dispatch_modes() > 0 or (due is not None and self._name == "numba")
-        )
+        is_captured = due is not None and self._name == "numba"
+        return self._on_cpu and (count_dispatch_modes() > 0 or is_captured)

@@ -8,12 +8,37 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
-from torchmetrics.wrappers.abstract import WrapperMetric
 
+from stepwatch.compat.metrics import forget_result, has_updates, reductions_of, syncs_as_usual
 from stepwatch.core.capture import Capture
+from stepwatch.core.state import Finish, Row
 from stepwatch.distributed.ranks import Ranks
-from stepwatch.metrics.accumulator import Accumulator
+from stepwatch.metrics import RatioOfSums, TensorStatistics
+from stepwatch.metrics.accumulator import Accumulator, Partials
 from stepwatch.run.metric_states import reset_in_place
+
+
+def can_wait(metric: object) -> bool:
+    """Whether the report can merge and compute it. If not, it is computed when it is logged."""
+    if not (isinstance(metric, Accumulator) and syncs_as_usual(metric)):
+        return False
+    if isinstance(metric, RatioOfSums | TensorStatistics):
+        # Their subclasses may count on being computed at once.
+        methods = (getattr(type(metric), name) for name in ("compute", "reset", "has_data"))
+        if not all(each.__module__.startswith(("stepwatch.", "torchmetrics.")) for each in methods):
+            return False
+    return None not in reductions_of(metric).values() and all(map(can_wait, metric.children()))
+
+
+def named_values(
+    key: str, suffix: str, metric: Accumulator, finish: Finish | None, merged: Partials, step: int
+) -> Row:
+    """At a report: compute an accumulator on the merged states, and name its values."""
+    metric = metric.with_states(merged)
+    if finish is None and not metric.has_data():
+        return {}
+    result = metric.compute() if finish is None else finish(metric, step)
+    return {name + suffix: float(value) for name, value in _scalars(key, result)}
 
 
 def compute_and_reset(
@@ -26,7 +51,7 @@ def compute_and_reset(
             "log it from on_train_step_end or on_epoch_end."
         )
     members = [module for module in metric.modules() if isinstance(module, Metric)]
-    updated = any(map(_has_updates, members))
+    updated = any(map(has_updates, members))
     purpose = f"state.log({key!r}) of a Metric"
     by_rank = [theirs for (theirs,) in ranks.meet(purpose, updated)]
     if not any(by_rank):
@@ -35,18 +60,12 @@ def compute_and_reset(
         _shape_empty_lists(members, ranks, purpose)
     weight = metric.has_data() if isinstance(metric, Accumulator) else 1
     for member in members:
-        member._computed = None
+        forget_result(member)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*was called before the ``update`` method.*")
-        values = [(name, value, weight) for name, value in _scalars(key, metric.compute())]
+        values = [(name, _kept(v), weight) for name, v in _scalars(key, metric.compute())]
     reset_in_place(metric)
     return values
-
-
-def _has_updates(metric: Metric) -> bool:
-    if isinstance(metric, WrapperMetric):  # It does not count its updates, and may start at 1.
-        return bool(vars(metric).get("_num_vals_seen"))  # As `Running` counts.
-    return metric.update_called
 
 
 def _shape_empty_lists(members: list[Metric], ranks: Ranks, purpose: str) -> None:
@@ -54,22 +73,29 @@ def _shape_empty_lists(members: list[Metric], ranks: Ranks, purpose: str) -> Non
     lists = [
         (member, state)
         for member in members
-        for name, reduce in member._reductions.items()
+        for name, reduce in reductions_of(member).items()
         if reduce is dim_zero_cat and isinstance(state := vars(member).get(name), list)
     ]
     if lists:
         forms = [(state[0].shape[1:], state[0].dtype) if state else None for _, state in lists]
-        for (member, state), *theirs in zip(lists, *ranks.gather(purpose, forms), strict=True):
+        for (member, state), *theirs in zip(lists, *ranks.gather(forms, purpose), strict=True):
             if not state and (form := next(filter(None, theirs), None)):
                 state.append(torch.empty(0, *form[0], dtype=form[1], device=member.device))
 
 
+def _kept(value: Any) -> Any:
+    return value.reshape(()).clone() if isinstance(value, Tensor) else value
+
+
 def _scalars(key: str, result: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(result, Tensor) and result.numel() == 1:
-        yield key, result.reshape(()).clone()
+        yield key, result
     elif isinstance(result, Mapping):
         for name, value in result.items():
-            yield from _scalars(f"{key}/{name}", value)
+            if type(value) is float:  # There may be thousands.
+                yield f"{key}/{name}", value
+            else:
+                yield from _scalars(f"{key}/{name}", value)
     elif isinstance(result, tuple | list | torch.Tensor):
         for index, value in enumerate(result):
             yield from _scalars(f"{key}/{index}", value)

@@ -1,18 +1,17 @@
-"""Makes rows of the waiting pages, and hands them to the sinks."""
+"""Makes rows of the states that wait for a report, and hands them to the sinks."""
 
-import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
-from stepwatch.core.builtin import Cells
-from stepwatch.core.callback import Row
+from stepwatch.core.errors import RankMismatchError, headline, name_ranks, warn
+from stepwatch.core.state import Row
 from stepwatch.distributed.ranks import Ranks
-from stepwatch.metrics.grouped import Cell
-from stepwatch.run.reports import ledger
-from stepwatch.run.reports.ledger import Page, Part
+from stepwatch.run.reports import exchange
+from stepwatch.run.reports.exchange import Part, RowId
+from stepwatch.run.reports.pending_row import Logged
 
-Waiting = tuple[list[Page], bytes]
+Waiting = tuple[list[RowId], bytes]
 
 
 @runtime_checkable
@@ -25,48 +24,44 @@ class Sink(Protocol):
 
 
 class Reporter:
-    """Keeps this rank's pages until a report.
+    """Keeps this rank's finished rows until a report.
 
     Attributes:
-        finishers: By owner, what turns its merged cells into values.
         recent: The last rows that were reported.
     """
 
     def __init__(self, ranks: Ranks, sinks: Sequence[Sink]) -> None:
-        self.finishers: dict[str, Callable[[Cells, int], Row]] = {}
         self.recent: deque[Row] = deque(maxlen=20)
         self._ranks = ranks
         self._sinks = [s for s in sinks if ranks.rank == 0 or getattr(s, "every_rank", False)]
-        self._pages: list[Page] = []
-        self._parts: list[Part] = []
+        self._rows: dict[RowId, list[Logged]] = {}
         self._count = 0
         self._complaints: deque[str] = deque(maxlen=100)
         for sink in self._sinks:
             if on_start := getattr(sink, "_on_run_start", None):
                 self._shielded(sink, on_start)
 
-    def post(self, step: int, cells: Iterable[tuple[str, Hashable, Cell]]) -> None:
-        """Close a page with these owners' cells."""
-        page = Page(self._count, step)
-        self._parts += [Part(page, *cell) for cell in cells]
-        self._pages.append(page)
+    def queue(self, step: int, logged: list[Logged]) -> None:
+        """Queue a row's metric states for the next report."""
+        self._rows[RowId(self._count, step)] = logged
         self._count += 1
 
     def collect(self, purpose: str) -> tuple[list[Row], Exception | None]:
         """Return the waiting rows, up to the first whose values show an error, and that error."""
-        if not self._pages:
+        if not self._rows:
             return [], None
-        parts = ledger.exchange(ledger.to_host(self._parts), self._ranks, purpose)
-        return self._finish(self._pages, parts)
+        by_rank = exchange.exchange(self._parts(), self._ranks, purpose)
+        return self._finish(list(self._rows), by_rank, strict=True)
 
     def waiting(self) -> Waiting:
-        """Return this rank's pages in a form that needs no collective to share."""
-        return self._pages, ledger.pack(ledger.to_host(self._parts))
+        """Return this rank's rows in a form that needs no collective to share."""
+        return list(self._rows), exchange.pack(self._parts())
 
     def salvage(self, waiting: Sequence[Waiting]) -> list[Row]:
-        """Return the rows for which every rank has a page."""
-        pages = sorted(set(self._pages).intersection(*(theirs for theirs, _ in waiting)))
-        return self._finish(pages, [part for _, data in waiting for part in ledger.unpack(data)])[0]
+        """Return the rows that every rank has finished."""
+        finished = sorted(set(self._rows).intersection(*(theirs for theirs, _ in waiting)))
+        by_rank = [exchange.unpack(data) for _, data in waiting]
+        return self._finish(finished, by_rank, strict=False)[0]
 
     def write(self, rows: list[Row]) -> None:
         self.recent.extend(rows)
@@ -78,16 +73,30 @@ class Reporter:
         for sink in sinks:
             self._shielded(sink, sink.close)
 
-    def _finish(self, pages: list[Page], parts: list[Part]) -> tuple[list[Row], Exception | None]:
-        self._pages, self._parts = [], []
-        merged = ledger.merge(parts)
+    def _parts(self) -> list[Part]:
+        return exchange.to_host(
+            [
+                Part(row, each.name, key, state)
+                for row, logged in list(self._rows.items())
+                for each in logged
+                for key, state in each.states.items()
+            ]
+        )
+
+    def _finish(
+        self, wanted: list[RowId], by_rank: list[list[Part]], *, strict: bool
+    ) -> tuple[list[Row], Exception | None]:
+        queued, self._rows = self._rows, {}
+        merged, lacking = exchange.merge(by_rank)
         rows: list[Row] = []
-        for page in pages:
-            row: Row = {"step": page.step}
+        for at in wanted:
+            row: Row = {"step": at.step}
             try:
-                for owner, finish in self.finishers.items():
-                    if owner in merged[page]:
-                        _extend(row, finish(merged[page][owner], page.step))
+                if strict and lacking[at]:
+                    raise _not_on_all_ranks(*min(lacking[at].items()), at.step)
+                for each in queued[at]:
+                    if each.name in merged[at] and each.name not in lacking[at]:
+                        _extend(row, each.finish(merged[at][each.name], at.step))
             except Exception as error:
                 return rows, error
             if len(row) > 1:
@@ -101,7 +110,15 @@ class Reporter:
             complaint = f"{type(sink).__name__} failed, and the training goes on: {headline(error)}"
             if complaint not in self._complaints:
                 self._complaints.append(complaint)
-                warnings.warn(complaint, stacklevel=2)
+                warn(complaint)
+
+
+def _not_on_all_ranks(name: exchange.Name, ranks: list[int], step: int) -> RankMismatchError:
+    return RankMismatchError(
+        f"The ranks are out of step: {name[0]} called state.log({name[1]!r}) of a Metric in step "
+        f"{step}, and {name_ranks(ranks)} did not, or not as often. Log it on all ranks together.",
+        step=step,
+    )
 
 
 def _extend(row: Row, values: Row) -> None:
@@ -111,7 +128,3 @@ def _extend(row: Row, values: Row) -> None:
             "takes name= for that."
         )
     row.update(values)
-
-
-def headline(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"

@@ -1,30 +1,53 @@
-"""The weighted means behind `state.log`."""
+"""What `state.log` has been given for one row."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepwatch.compat.tensors import foreach_zero_, widen
 from stepwatch.compat.trees import whole
 from stepwatch.core.arguments import NUMBER
 from stepwatch.core.capture import Capture
-from stepwatch.metrics.accumulator import widen
-from stepwatch.metrics.grouped import Cell
+from stepwatch.core.schedule import Schedule
+from stepwatch.core.state import Row
+from stepwatch.metrics.accumulator import Partial, Partials
 from stepwatch.metrics.reductions import sums
+from stepwatch.run.reports.exchange import Name
 
 # The weighted total, the weight, and how many weights were negative.
 _FIELDS = sums(3)
 
 
-class Logbook:
-    """What has been logged for one row. Numbers are summed on the host, tensors on the device."""
+class Logged(NamedTuple):
+    """States that wait for a report, and what makes values of them once they are merged.
+
+    Attributes:
+        schedule: The steps in which they count. A graph takes them in every step.
+    """
+
+    name: Name
+    states: Partials
+    finish: Callable[[Partials, int], Row]
+    schedule: Schedule = Schedule()
+
+
+class PendingRow:
+    """Numbers are summed on the host, and tensors on the device.
+
+    Attributes:
+        logged: The states of accumulators.
+    """
 
     def __init__(self, device: torch.device, capture: Capture | None = None) -> None:
         self._device = device
         self._capture = capture
         self._on_host: dict[str, tuple[float, float, float]] = {}
         self._on_device: dict[str, Tensor] = {}
+        self.logged: list[Logged] = []
 
     @property
     def _fixed(self) -> bool:
@@ -61,19 +84,27 @@ class Logbook:
         else:
             self._on_device[key] = entry
 
-    def take(self) -> Iterator[tuple[Hashable, Cell]]:
-        """Hand over the sums, and start again."""
+    def take(self, step: int) -> list[Logged]:
+        """Hand over everything, and start again."""
+        calls = defaultdict(list)
+        for each in self.logged:
+            if each.schedule.due(step):
+                calls[each.name].append(each)
+        self.logged = []
+        taken = [alike[0] if len(alike) == 1 else _joined(alike) for alike in calls.values()]
+        means: Partials = {}
         if self._on_host:
             values = torch.tensor(list(self._on_host.values()), dtype=torch.float64, device="cpu")
-            yield "means", Cell(_FIELDS, values, tuple(self._on_host))
+            means["host"] = Partial(_FIELDS, values, tuple(self._on_host))
             self._on_host.clear()
         if self._on_device:
             entries = list(self._on_device.values())
-            yield "means", Cell(_FIELDS, torch.stack(entries), tuple(self._on_device))
+            means["device"] = Partial(_FIELDS, torch.stack(entries), tuple(self._on_device))
             if self._fixed:
-                torch._foreach_zero_(entries)
+                foreach_zero_(entries)
             else:
                 self._on_device.clear()
+        return [*taken, Logged(("means",), means, _finish_means)]
 
     def _entry(self, key: str, value: Any, weight: Any) -> Tensor:
         values, weights = self._wide(value), self._wide(weight)
@@ -84,9 +115,8 @@ class Logbook:
                 f"shape {tuple(weights.shape)}. Give one weight for each value, or log a mean."
             )
         values, weights = torch.broadcast_tensors(values, weights)
-        entry = torch.stack(
-            [torch.where(weights == 0, 0.0, values * weights), weights, weights < 0]
-        )
+        totals = torch.where(weights == 0, 0.0, values * weights)
+        entry = torch.stack([totals, weights, weights < 0])
         return entry.flatten(1).sum(1) if entry.ndim > 1 else entry
 
     def _wide(self, value: Any) -> Tensor:
@@ -95,14 +125,26 @@ class Logbook:
         return torch.full((), float(value), dtype=torch.float64, device=self._device)
 
 
-def finish_means(cells: Mapping[Hashable, Cell], step: int) -> dict[str, float]:
-    means = cells["means"]
-    row = {}
-    for key, (total, weight, negative) in zip(
-        means.labels or (), means.values.tolist(), strict=True
-    ):
-        if negative:
-            raise ValueError(f"state.log({key!r}) was given a negative weight at step {step}.")
-        if weight:
-            row[key] = total / weight
-    return row
+def _joined(calls: list[Logged]) -> Logged:
+    states: Partials = {(n, k): v for n, call in enumerate(calls) for k, v in call.states.items()}
+    return Logged((*calls[0].name, len(calls)), states, partial(_average, calls))
+
+
+def _average(calls: list[Logged], merged: dict[Any, Partial], step: int) -> Row:
+    found = defaultdict(list)
+    for number, call in enumerate(calls):
+        own = {key: state for (n, key), state in merged.items() if n == number}
+        for key, value in call.finish(own, step).items():
+            found[key].append(value)
+    return {key: sum(values) / len(values) for key, values in found.items()}
+
+
+def _finish_means(merged: Partials, step: int) -> Row:
+    totals: dict[str, tuple[float, float]] = {}
+    for _, values, keys in merged.values():
+        for key, (total, weight, negative) in zip(keys or (), values.tolist(), strict=True):
+            if negative:
+                raise ValueError(f"state.log({key!r}) was given a negative weight at step {step}.")
+            earlier = totals.get(key, (0.0, 0.0))
+            totals[key] = earlier[0] + total, earlier[1] + weight
+    return {key: total / weight for key, (total, weight) in totals.items() if weight}

@@ -1,18 +1,17 @@
 """Takes a microbatch's outputs and loss, from the host and from `sw.record`."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepwatch.compat.trees import detached
-from stepwatch.core.progress import Microbatch
-from stepwatch.loss.call import loss_dtype
-from stepwatch.loss.scaler import scalar_loss
+from stepwatch.core.progress import Progress
+from stepwatch.loss.call import loss_dtype, scalar
+from stepwatch.loss.scaler import LossScaler
 from stepwatch.run import active
-
-if TYPE_CHECKING:
-    from stepwatch.run.run import Run
 
 _TOO_LATE = (
     "sw.record() came after on_microbatch_end. Call it before sw.gradients_ready() and the "
@@ -24,33 +23,50 @@ _TWICE = (
 )
 
 
-class Intake:
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+@dataclass(eq=False)
+class Results:
+    """Gives the microbatch in progress what is known of it."""
+
+    _progress: Progress
+    _loss: LossScaler
+    _outputs_are_read: bool
+    _before_record: Callable[[], None]  # Is told of each call of `sw.record`.
+    _notify: Callable[[str], None]  # Tells the callbacks of an event.
 
     def supply(
         self, outputs: Any = None, loss: Tensor | float | None = None, *, guess: bool = False
     ) -> None:
         """Take the host's outputs and undivided mean loss. `sw.record` overrides both."""
-        if (microbatch := self._run.microbatch) is None:
+        if (microbatch := self._progress.microbatch) is None:
             return
         if outputs is not None and not (microbatch.ended and microbatch.outputs is not None):
             microbatch.outputs = detached(outputs)
         if loss is not None and microbatch.entry is None:
             if not isinstance(loss, Tensor):
-                loss = torch.full((), loss, device=self._run.device, dtype=torch.float64)
-            microbatch.recorded_loss = scalar_loss(loss.detach() if loss.requires_grad else loss)
+                loss = torch.full((), loss, device=self._loss.window.device, dtype=torch.float64)
+            microbatch.recorded_loss = scalar(loss.detach() if loss.requires_grad else loss)
             microbatch.dtype, microbatch.loss_is_guess = loss_dtype(loss), guess
             if microbatch.ended:  # The step function stepped its optimizer before it returned.
-                self.count_loss(microbatch)
+                self._loss.close_microbatch(microbatch)
+                self._notify("late_loss")
+
+    def supply_returned(self, result: Any) -> None:
+        """Take the loss in what a step function returned: a scalar, alone or under "loss"."""
+        named, microbatch = isinstance(result, Mapping), self._progress.microbatch
+        loss = result.get("loss") if named else result
+        if not (isinstance(loss, Tensor) and loss.is_floating_point()):
+            return
+        # With no name and no weighted_loss, one element may be the prediction for a batch of one.
+        expected = named or bool(microbatch and microbatch.calls)
+        if not loss.ndim or (expected and loss.numel() == 1):
+            self.supply(loss=loss, guess=not named)
 
     def admit_record(self, *, repeats_outputs: bool) -> bool:
         """Return whether a call of `sw.record` belongs to a microbatch."""
-        run = self._run
-        run.end_abandoned(training_too=False)
-        if (microbatch := run.microbatch) is None:
+        self._before_record()
+        if (microbatch := self._progress.microbatch) is None:
             return False
-        if microbatch.ended and not (run.ready and run.gradients.all_stepped):
+        if microbatch.ended and not self._progress.all_stepped:
             raise RuntimeError(_TOO_LATE)
         if repeats_outputs and self._outputs_are_read:
             raise RuntimeError(_TWICE)
@@ -60,17 +76,8 @@ class Intake:
     def collect_record(self) -> None:
         """Give the microbatch what `sw.record` has left for it."""
         outputs, loss = active.take_recorded()
-        microbatch = self._run.microbatch
+        microbatch = self._progress.microbatch
         if microbatch and microbatch.ended and outputs is not None and self._outputs_are_read:
             raise RuntimeError(_TOO_LATE)
         if outputs is not None or loss is not None:
             self.supply(outputs, loss)
-
-    def count_loss(self, microbatch: Microbatch) -> None:
-        self._run.loss.close_microbatch(microbatch)
-        if microbatch.entry is not None:
-            self._run.dispatcher.private("_on_loss", microbatch.entry)
-
-    @property
-    def _outputs_are_read(self) -> bool:
-        return bool(self._run.dispatcher.listeners("on_microbatch_end"))

@@ -1,0 +1,114 @@
+"""The accumulators of one `TensorStats`, for each kind of source."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.distributed.names import PARAMETER_SOURCES
+from stepwatch.metrics import NamedSums, Statistic, StepAccumulator
+from stepwatch.metrics.catalogue import L2, ReplicaDrift, UpdateRatio
+from stepwatch.metrics.grouped import GroupedStatistics, Label
+from stepwatch.metrics.pieces import Piece
+from stepwatch.taps.selection import Groups
+
+Values = dict[str, dict[Label, float]]
+
+
+class SourceStatistics(StepAccumulator):
+    """Computes `<statistic>` and `<statistic>/<group>`.
+
+    Attributes:
+        groups: The group of each tensor's name.
+        indices: The same, as the index that a piece of it needs.
+        notes: What the ranks know in Python of the step.
+    """
+
+    def __init__(self, statistics: Sequence[Statistic], groups: Groups) -> None:
+        super().__init__()
+        self.groups, self.labels = groups, list(dict.fromkeys([None, *groups.values()]))
+        index = {label: number for number, label in enumerate(self.labels)}
+        self.indices = {name: index[label] for name, label in groups.items()}
+        self.values = GroupedStatistics(statistics, self.labels)
+        self.notes = NamedSums()
+
+    def update(self, pieces: Sequence[Piece], due: Tensor | None = None) -> None:
+        with torch.no_grad():
+            self.values.update(pieces, due)
+
+    def compute(self) -> dict[str, float]:
+        return {
+            statistic if group is None else f"{statistic}/{group}": value
+            for statistic, values in self._by_group().items()
+            for group, value in values.items()
+        }
+
+    def drop_slices(self) -> None:
+        for child in self.children():
+            if isinstance(child, GroupedStatistics):
+                child.drop_slices()
+
+    def _by_group(self) -> Values:
+        return {} if self.notes.compute().get("missed") else self.values.compute()
+
+
+class ParameterStatistics(SourceStatistics):
+    """Its notes are votes: negative if the copy that counts lacks what another copy has."""
+
+    def __init__(self, statistics: Sequence[Statistic], groups: Groups) -> None:
+        drift = [each for each in statistics if isinstance(each, ReplicaDrift)]
+        super().__init__([each for each in statistics if each not in drift], groups)
+        self._ratios = [each.name for each in statistics if isinstance(each, UpdateRatio)]
+        self.spreads = GroupedStatistics(drift, self.labels) if drift else None
+        self.norms = GroupedStatistics([L2()], self.labels) if self._ratios else None
+
+    def unknown(self) -> list[str]:
+        return sorted({name for (name, _), vote in self.notes.compute().items() if vote < 0})
+
+    def _by_group(self) -> Values:
+        values = self.values.compute() | ({} if self.spreads is None else self.spreads.compute())
+        if self.norms is not None:
+            norms = self.norms.compute()["l2"]
+            for name in self._ratios:
+                values[name] = {g: size / norms[g] for g, size in values[name].items() if norms[g]}
+        if not (names := self.unknown()):
+            return values
+        unknown = {None, *(self.groups[name] for name in names)}
+        return {n: {g: v for g, v in own.items() if g not in unknown} for n, own in values.items()}
+
+
+class OutputGradientStatistics(SourceStatistics):
+    """Is given gradients that still lack `factor`, unless a statistic has no degree.
+
+    Attributes:
+        lost: Whether a part of the gradients could not be had.
+        doubts: For each module: whether a gradient in doubt was zero, and if a shard disproved it.
+    """
+
+    factor: Tensor
+    lost: Tensor
+    doubts: Tensor
+
+    def __init__(self, statistics: Sequence[Statistic], groups: Groups) -> None:
+        super().__init__(statistics, groups)
+        self._degrees = {statistic.name: statistic.degree for statistic in statistics}
+        self.needs_final_values = None in self._degrees.values()
+        for name, shape in (("factor", ()), ("lost", ()), ("doubts", (len(groups), 2))):
+            self.add_state(name, torch.zeros(shape, dtype=torch.float64), "max")
+
+    def _by_group(self) -> Values:
+        if self.lost:
+            return {}
+        factor = 1.0 if self.needs_final_values else self.factor.item()
+        return {
+            name: {g: value * factor ** (self._degrees[name] or 0) for g, value in own.items()}
+            for name, own in super()._by_group().items()
+        }
+
+
+def accumulator_for(source: str, statistics: Sequence[Statistic], groups: Groups) -> Any:
+    if source in PARAMETER_SOURCES:
+        return ParameterStatistics(statistics, groups)
+    kind = OutputGradientStatistics if source == "output_grad" else SourceStatistics
+    return kind(statistics, groups)

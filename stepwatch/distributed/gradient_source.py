@@ -1,0 +1,75 @@
+"""Where a host keeps its gradients, and how they are scaled in place."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from stepwatch.compat.tensors import foreach_mul_, group_by_device_and_dtype, uncoalesced_values
+from stepwatch.compat.trees import local
+
+
+def stored_values(gradient: Tensor) -> Tensor:
+    """Return the dense, local tensor in which a gradient's values are stored."""
+    gradient = local(gradient)
+    if gradient.layout is not torch.strided:
+        return uncoalesced_values(gradient) if gradient.is_sparse else gradient.values()
+    return gradient.detach() if gradient.requires_grad else gradient
+
+
+class GradientSource:
+    """Reads `.grad`. A host that keeps its gradients elsewhere overrides `read`.
+
+    Example:
+        >>> class MainGradients(GradientSource):
+        ...     def read(self, parameter):
+        ...         return getattr(parameter, "main_grad", None)
+    """
+
+    def read(self, parameter: Tensor) -> Tensor | None:
+        """Return the gradient itself, laid out like the parameter, and not a copy."""
+        return parameter.grad
+
+    def loss_scale(self) -> Tensor | None:
+        """Return what the host multiplies the loss by, and undoes before `gradients_ready`."""
+        return None
+
+    def drop(self, parameters: Sequence[Tensor]) -> None:
+        """Keep this step's gradients from the optimizer."""
+        for parameter in parameters:
+            parameter.grad = None
+            if (kept := self.read(parameter)) is not None:
+                kept.zero_()
+
+    def multiply(self, parameters: Sequence[Tensor], factor: Tensor) -> bool:
+        """Multiply all gradients by a float64 scalar, and return whether there was any."""
+        stored = [stored_values(grad) for p in parameters if (grad := self.read(p)) is not None]
+        if not stored:
+            return False
+        if shared := _overlapping(stored):
+            # Autograd gives the terms of a sum one buffer, which must not be multiplied for each.
+            owners = [parameter for parameter in parameters if parameter.grad is not None]
+            for position in shared:
+                owners[position].grad = copy = cast(Tensor, owners[position].grad).clone()
+                stored[position] = stored_values(copy)
+        alike = group_by_device_and_dtype([[*stored]], False)
+        for (device, dtype), ((gradients,), _) in alike.items():
+            wide = factor.to(device, torch.promote_types(dtype.to_real(), torch.float32))
+            if dtype.itemsize >= 4 or device.type == "cpu":
+                foreach_mul_(gradients, wide)
+            else:  # On an accelerator a 0-dim factor would first be rounded to half precision.
+                for gradient in gradients:
+                    torch.atleast_1d(gradient).mul_(wide.view(1))
+        return True
+
+
+def _overlapping(tensors: list[Tensor]) -> list[int]:
+    """Return the positions of the tensors that begin inside another one."""
+    starts, positions, end = list(map(Tensor.data_ptr, tensors)), [], 0
+    for position in sorted(range(len(starts)), key=starts.__getitem__):
+        if (start := starts[position]) < end:
+            positions.append(position)
+        elif start:  # An empty tensor has no address.
+            end = start + tensors[position].nbytes
+    return positions

@@ -1,0 +1,58 @@
+"""A step's final gradients, as the parts of them that this rank holds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from stepwatch.compat.distributed import is_dtensor
+from stepwatch.distributed.collectives import is_partial, laid_out_like
+from stepwatch.distributed.inventory import Inventory
+from stepwatch.distributed.shard import Shard
+
+
+class GradientParts(Mapping[str, Tensor]):
+    """By name, the parts that this rank should count. They share memory with the gradients.
+
+    Args:
+        reduced: Keeps, for later readers, what had to be laid out like its parameter.
+    """
+
+    def __init__(self, inventory: Inventory, reduced: dict[Tensor, Tensor]) -> None:
+        self._inventory, self._reduced, read = inventory, reduced, inventory.gradient_of
+        odd = [p for p in inventory.dtensors if p not in reduced and self._is_odd(p)]
+        if odd:
+            reduced.update(zip(odd, laid_out_like(list(map(read, odd)), odd), strict=True))
+
+    def of(self, shards: Sequence[Shard]) -> list[Tensor | None]:
+        """Return the values of any of `state.inventory.shards`, also of spare copies."""
+        read = self._inventory.gradient_of
+        if self._inventory.simple:
+            return [read(shard.parameter) for shard in shards]
+        found = [self._reduced.get(shard.parameter, read(shard.parameter)) for shard in shards]
+        pairs = zip(shards, found, strict=True)
+        return [None if whole is None else shard.own_part(whole) for shard, whole in pairs]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._counted[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._counted)
+
+    def __len__(self) -> int:
+        return len(self._counted)
+
+    @cached_property
+    def _counted(self) -> dict[str, Tensor]:
+        inventory = self._inventory
+        shards = [shard for shard in inventory.shards if shard.counts and inventory.trained(shard)]
+        inventory.require_known_layout(list(inventory.aliases))
+        pairs = zip(shards, self.of(shards), strict=True)
+        return {shard.name: part for shard, part in pairs if part is not None}
+
+    def _is_odd(self, parameter: Any) -> bool:
+        gradient: Any = self._inventory.gradient_of(parameter)
+        return is_dtensor(gradient) and (
+            gradient.placements != parameter.placements or is_partial(parameter)
+        )

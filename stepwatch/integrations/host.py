@@ -1,0 +1,344 @@
+"""The one interface through which any trainer runs callbacks."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
+
+from stepwatch.compat.modules import unwrap_optimizer
+from stepwatch.core.callback import Callback
+from stepwatch.core.progress import Phase, Plan
+from stepwatch.core.state import State
+from stepwatch.distributed.gradient_source import GradientSource
+from stepwatch.graphs.graph import graph_for
+from stepwatch.graphs.region import Region
+from stepwatch.graphs.step import GraphedStep
+from stepwatch.integrations import options
+from stepwatch.metrics.layouts import Layout
+from stepwatch.run import checkpoint, lifecycle
+from stepwatch.run.batches import batches_of
+from stepwatch.run.reports.reporter import Sink
+from stepwatch.run.run import Run
+from stepwatch.run.setup import Setup
+from stepwatch.sinks.console import ConsoleSink
+from stepwatch.taps.graph_plan import GraphPlan
+
+__all__ = ["GradientSource", "Host", "Plan", "Position"]
+
+Batch = TypeVar("Batch")
+
+
+class Position(NamedTuple):
+    """How far a trainer has got, for a run to which no state was loaded.
+
+    Attributes:
+        counter: Returns the trainer's own count of steps. While that stays what it was at the end
+            of the last run, the next one goes on from that run's state.
+        exact: Whether `step` holds even then.
+        warning: Is given if training begins with no state to go on from.
+    """
+
+    step: int
+    epoch: int
+    counter: Callable[[], int]
+    exact: bool = False
+    warning: str = ""
+
+
+class Host:
+    """Takes a trainer's events, for one run after another. Its arguments are every adapter's.
+
+    Args:
+        callbacks: By default `MicrobatchLoss`, `GradientStats` and `EmptyDataloaderGuard`.
+        report_every: How many steps' rows wait on the device before they reach the sinks.
+        sinks: By default the host's own loggers, or else the console.
+        layouts: Declarations, by glob, for tensors whose sharding cannot be inferred.
+        data_parallel_group: The ranks that see different batches, and whose gradients are
+            averaged, where no DDP or FSDP wrapper tells.
+        graphs: Which parts of the model the host captures in CUDA graphs.
+        failure_file: Where to write the error and the last rows, as JSON, if the run fails.
+
+    Example:
+        >>> import stepwatch as sw
+        >>> model, sink = nn.Linear(2, 1), sw.MemorySink()
+        >>> optimizer, host = torch.optim.SGD(model.parameters(), lr=0.1), Host(sinks=[sink])
+        >>> state = host.start(model, [optimizer])
+        >>> for batch in host.batches([torch.ones(3, 2)]):
+        ...     sw.weighted_loss(model(batch).sum(), len(batch)).backward()
+        ...     optimizer.step()
+        >>> host.finish()
+        >>> sink.rows[0]["train/weight"]
+        3.0
+    """
+
+    def __init__(
+        self,
+        callbacks: Sequence[Callback] | None = None,
+        *,
+        report_every: int = 10,
+        sinks: Sequence[Sink] | None = None,
+        layouts: Mapping[str, Layout] | None = None,
+        data_parallel_group: ProcessGroup | None = None,
+        graphs: GraphPlan | None = None,
+        failure_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        given = callbacks, report_every, layouts, data_parallel_group, graphs, failure_file
+        self._settings = options.checked(*given)
+        self._sinks = None if sinks is None else options.checked_sinks(sinks)
+        self._loaded: checkpoint.Checkpoint | None = None  # For the next run.
+        self._last_state: checkpoint.Checkpoint | None = None  # Of the last run.
+        self._last_count = 0
+        self._run: Run | None = None
+        self._count: Callable[[], int] | None = None
+
+    @property
+    def callbacks(self) -> Sequence[Callback]:
+        return self._settings.callbacks
+
+    @property
+    def sinks(self) -> Sequence[Sink]:
+        return self._sinks or ()
+
+    @property
+    def running(self) -> bool:
+        """Whether a run has started, and not ended."""
+        return self._run is not None and self._run.started and not self._run.progress.closed
+
+    @property
+    def state(self) -> State | None:
+        """What the callbacks see, from `prepare` or `start` to the end of the run."""
+        return None if self._run is None or self._run.progress.closed else self._run.state
+
+    @property
+    def wants_outputs(self) -> bool:
+        """Whether any callback can read what `supply` is given."""
+        return bool(self._running().callbacks.readers("outputs"))
+
+    def prepare(
+        self, model: nn.Module, *, device: torch.device | None = None, distributed: bool = True
+    ) -> None:
+        """Let guards follow a long setup ahead of `start`, through `notify("setup", place)`."""
+        self.fail(RuntimeError("The run was interrupted, and another one has begun."))
+        self._run = Run(self._settings, Setup(model, device=device, distributed=distributed))
+        lifecycle.start_early(self._run)
+
+    def start(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer] = (),
+        *,
+        training: bool | None = None,
+        scaler: GradScaler | None = None,
+        gradients: GradientSource | None = None,
+        device: torch.device | None = None,
+        distributed: bool = True,
+        loggers: Sequence[Sink] = (),
+        mirrors: Sequence[Sink] = (),
+        position: Position | None = None,
+    ) -> State:
+        """Start a run.
+
+        Args:
+            model: With its wrappers.
+            training: By default, whether there is an optimizer.
+            distributed: False if the trainer uses one process, whatever process group exists.
+            loggers: The sinks, unless the user has given some.
+            mirrors: Sinks that get the rows in any case.
+        """
+        if self._run is not None and self.state and not self.running:
+            lifecycle.end_early(self._run)
+        self.fail(RuntimeError("The run was interrupted, and another one has begun."))
+        training = bool(optimizers) if training is None else training
+        sinks = (loggers or [ConsoleSink()]) if self._sinks is None else self._sinks
+        own, source = list(map(unwrap_optimizer, optimizers)), gradients or GradientSource()
+        setup = Setup(model, own, scaler, device, training, distributed, [*sinks, *mirrors], source)
+        saved = self._state_to_start_from(position, training=training)
+        self._loaded = self._last_state = None
+        self._run = Run(self._settings, setup)
+        lifecycle.start(self._run, saved)
+        return self._run.state
+
+    def begin_pass(
+        self,
+        phase: Phase,
+        loader: Any = None,
+        name: str | None = None,
+        *,
+        finished_epochs: int | None = None,
+        may_be_empty: bool = True,
+    ) -> bool:
+        """Begin a pass unless it is open already, and return whether it is new.
+
+        Args:
+            finished_epochs: By the trainer's count. It tells if a resumed epoch goes on.
+            may_be_empty: False if no resume could explain a loader without a batch.
+        """
+        run = self._running()
+        if run.progress.passes and (run.state.phase, run.state.loader) == (phase, name):
+            return False
+        run.resumed &= may_be_empty
+        if finished_epochs is not None and finished_epochs >= run.progress.epochs:
+            run.end_resumed_epoch()
+        run.begin_pass(phase, loader, name)
+        return True
+
+    def end_pass(self, phase: Phase) -> None:
+        """End the open pass of this phase, or the epoch that a checkpoint was taken in, if any."""
+        run = self._running()
+        if run.progress.passes and run.progress.phase == phase:
+            run.end_pass()
+        elif phase == "train":
+            run.end_resumed_epoch()
+
+    def batches(
+        self, loader: Iterable[Batch], phase: Phase = "train", name: str | None = None
+    ) -> Iterator[Batch]:
+        """Yield a loader's batches, and make all calls for the pass and its microbatches."""
+        return batches_of(self._running(), loader, phase, name)
+
+    def begin_microbatch(
+        self,
+        batch: Any,
+        *,
+        closes_epoch: bool | None = None,
+        optimizers: Iterable[Optimizer] | None = None,
+    ) -> None:
+        """Say that the loader gave a batch.
+
+        Args:
+            closes_epoch: Whether the trainer will step early because it is the epoch's last.
+            optimizers: The trainer's, if it can replace them during a run.
+        """
+        run = self._running()
+        run.begin_microbatch(batch, closes_epoch)
+        if optimizers is not None:
+            run.tracker.follow(list(map(unwrap_optimizer, optimizers)))
+
+    def supply(
+        self, outputs: Any = None, loss: Tensor | float | None = None, *, returned: Any = None
+    ) -> None:
+        """Give the microbatch its outputs and its undivided mean loss, or what a step returned."""
+        results = self._running().results
+        results.supply(outputs, loss)
+        results.supply_returned(returned)
+
+    def weigh(self, loss: Tensor, divisor: float = 1) -> Tensor:
+        """Return the loss for a trainer that will divide it by `divisor` and call `backward`."""
+        return self._running().loss.weigh_returned(loss, divisor)
+
+    def gradients_ready(self, *, announced: bool = True) -> None:
+        """Before clipping. Pass `announced=False` if the user's code may have clipped by now."""
+        self._running().gradients_ready(announced=announced)
+
+    def end_microbatch(self) -> None:
+        """The trainer is done with the batch, and has stepped if it was going to."""
+        self._running().end_item()
+
+    def cancel_microbatch(self, *, arrived: bool = False) -> None:
+        """Take back `begin_microbatch`. With `arrived`, guards still count the batch."""
+        if arrived:
+            self._running().progress.passes[-1].microbatch = None
+        else:
+            self._running().cancel_microbatch()
+
+    def notify(self, event: str, detail: Any = None) -> None:
+        """Tell `on_progress` where the trainer is. Outside a run it does nothing."""
+        if self._run is not None and self.state:
+            self._run.dispatcher.notify(event, detail)
+
+    def report(self) -> None:
+        """Report now, for a trainer that is about to read the values. All ranks must call it."""
+        self._running().settle()
+        self._running().report()
+
+    def finish(self, *, idle: bool = False, plan: Plan | None = None) -> None:
+        """End the run, if there is one. `idle` says that the trainer was told to take no step."""
+        if (run := self._run) is not None and self.running:
+            run.progress.idle, run.progress.plan = idle, plan
+            self._end(lifecycle.finish)
+        else:
+            self._end(Run.close)
+
+    def fail(self, error: BaseException) -> None:
+        """End the run, if there is one, with the rows so far. It does not raise `error`."""
+        self._end(lambda run: lifecycle.fail(run, error))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Report, and return the state of all ranks. During a run, every rank must call it."""
+        if self.running:
+            return lifecycle.save(self._running())
+        if not self.state:
+            self._end(Run.close)
+        saved = self._loaded or self._last_state or checkpoint.at_position(0, 0)
+        return checkpoint.check_loadable(saved)
+
+    def load_state_dict(self, state_dict: dict[str, Any] | None) -> None:
+        """Have the next run, or one that has had no pass yet, go on from this. `None` undoes it."""
+        saved = None if state_dict is None else checkpoint.check_format(state_dict)
+        if saved is None or not self.running:
+            self._loaded = saved
+            return
+        run = self._running()
+        if run.progress.passes or run.progress.steps or run.progress.epochs:
+            raise RuntimeError("load_state_dict() must come before the first loop.epoch().")
+        checkpoint.load_position(run, saved)
+        checkpoint.load_callbacks(run, saved)
+
+    def graphed(
+        self, step: Callable[..., Any], warmup: int, new_graph: Callable[..., Any] = graph_for
+    ) -> Callable[..., Any]:
+        """As `LoopAdapter.graphed`."""
+        steps: dict[Run, GraphedStep] = {}
+
+        def graphed_step(*args: Any, **kwargs: Any) -> Any:
+            run = self._running()
+            if run not in steps:  # A graph writes into the storage of one run.
+                steps[run] = GraphedStep(run, step, warmup, new_graph(run.device))
+                run.cleanup.callback(steps.clear)
+            return steps[run](*args, **kwargs)
+
+        return graphed_step
+
+    def graph_region(self) -> Region:
+        """As `LoopAdapter.graph_region`."""
+        return Region(self._running())
+
+    def _running(self) -> Run:
+        if self._run is None or not self.running:
+            raise RuntimeError(
+                "The run has not begun, or is over. In a plain loop, it is the `with` block."
+            )
+        return self._run
+
+    def _state_to_start_from(self, at: Position | None, *, training: bool) -> Any:
+        self._count = at and at.counter
+        if self._loaded is not None or at is None or not at.counter():
+            return self._loaded
+        if self._last_state is not None and at.counter() == self._last_count:
+            return self._last_state | ({"step": at.step} if at.exact else {})
+        if not training:
+            self._count = None  # A guess is nothing to go on from.
+        elif at.warning:
+            warnings.warn(at.warning, stacklevel=3)
+        return checkpoint.at_position(at.step, at.epoch)
+
+    def _end(self, how: Callable[[Run], None]) -> None:
+        if (run := self._run) is None:
+            return
+        try:
+            if not run.progress.closed:
+                how(run)
+        finally:
+            if run.started:
+                self._last_state = run.last_state
+                self._last_count = self._count() if self._count else 0
+            self._run = self._count = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None, "_count": None}

@@ -1,0 +1,81 @@
+"""Checks the arguments that every adapter takes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stepwatch.callbacks.empty_dataloader_guard import EmptyDataloaderGuard
+from stepwatch.callbacks.gradient_stats import GradientStats
+from stepwatch.callbacks.microbatch_loss import MicrobatchLoss
+from stepwatch.core.callback import Callback
+from stepwatch.core.schedule import at_least_one
+from stepwatch.metrics.layouts import Layout
+from stepwatch.run.binding import Callbacks
+from stepwatch.run.reports.reporter import Sink
+from stepwatch.run.setup import Settings
+from stepwatch.taps.graph_plan import GraphPlan
+
+
+def checked(
+    callbacks: Any, report_every: int, layouts: Any, group: Any, graphs: Any, failure_file: Any
+) -> Settings:
+    if callbacks is None:
+        callbacks = [MicrobatchLoss(), GradientStats(), EmptyDataloaderGuard()]
+    if graphs is not None and not isinstance(graphs, GraphPlan):
+        raise TypeError(f"graphs must be a GraphPlan, as from graph_plan(config), not {graphs!r}.")
+    callbacks, every = _checked_callbacks(callbacks), at_least_one("report_every", report_every)
+    path = None if failure_file is None else _checked_failure_file(failure_file)
+    return Settings(callbacks, every, _checked_layouts(layouts or {}), group, graphs, path)
+
+
+def _as_list(name: str, items: Any) -> list[Any]:
+    if isinstance(items, Callback | Sink | str) or not hasattr(items, "__iter__"):
+        raise TypeError(f"{name} must be a list. Write {name}=[{type(items).__name__}(...)].")
+    return list(items)
+
+
+def _checked_callbacks(callbacks: Sequence[Callback]) -> list[Callback]:
+    callbacks = _as_list("callbacks", callbacks)
+    for callback in callbacks:
+        if isinstance(callback, type) and issubclass(callback, Callback):
+            raise TypeError(f"callbacks has the class {callback.__name__}. Add () after it.")
+        if not isinstance(callback, Callback):
+            raise TypeError(
+                f"callbacks has a {type(callback).__module__}.{type(callback).__name__}, which is "
+                "no stepwatch.Callback. A host's own callbacks go to the host, beside the adapter."
+            )
+        if sum(other is callback for other in callbacks) > 1:
+            raise ValueError(f"callbacks has one {type(callback).__name__} twice. Remove one.")
+    Callbacks(callbacks)  # For its errors.
+    return callbacks
+
+
+def checked_sinks(sinks: Sequence[Sink]) -> list[Sink]:
+    sinks = _as_list("sinks", sinks)
+    for sink in sinks:
+        if isinstance(sink, type) or not isinstance(sink, Sink):
+            raise TypeError(
+                f"sinks takes objects with write(rows) and close(), such as JsonlSink(path), "
+                f"not {sink!r}."
+            )
+    return sinks
+
+
+def _checked_failure_file(given: str | os.PathLike[str]) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"failure_file must be a path, such as 'failure.json', not {given!r}.")
+    path = Path(given).expanduser().absolute()
+    if path.is_dir():
+        raise IsADirectoryError(f"failure_file needs the path of a file, and {path} is a folder.")
+    return path
+
+
+def _checked_layouts(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
+    for glob, layout in layouts.items():
+        if not isinstance(glob, str) or not isinstance(layout, Layout):
+            raise TypeError(
+                "layouts maps globs to Sharded(...), FlatShard(...), Owned(), Tied(...) or "
+                f"Replicated(), not {glob!r} to {layout!r}."
+            )
+    return dict(layouts)

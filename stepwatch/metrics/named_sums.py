@@ -1,0 +1,50 @@
+"""Numbers that the host knows, summed over ranks."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, Self
+
+import torch
+
+from stepwatch.metrics.accumulator import Partial, Partials, StepAccumulator
+from stepwatch.metrics.reductions import sums
+
+
+class NamedSums(StepAccumulator):
+    """Sums of Python numbers by name. Ranks may use different names, and a graph sees none.
+
+    Example:
+        >>> retries = NamedSums()
+        >>> retries.update({"disk": 1, "network": 2})
+        >>> retries.update({"disk": 1})
+        >>> retries.compute()
+        {'disk': 2.0, 'network': 2.0}
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sums: dict[Any, float] = {}
+
+    def update(self, numbers: Mapping[Any, float]) -> None:
+        for name, number in numbers.items():
+            self._sums[name] = self._sums.get(name, 0.0) + number
+
+    def compute(self) -> dict[Any, float]:
+        return dict(self._sums)
+
+    def reset(self) -> None:
+        self._sums.clear()
+
+    def take(self) -> Partials:
+        if not self._sums:
+            return {}
+        values = torch.tensor([[v] for v in self._sums.values()], dtype=torch.float64, device="cpu")
+        names: tuple[Hashable, ...] = tuple(self._sums)
+        self.reset()
+        return {"sums": Partial(sums(1), values, names)}
+
+    def with_states(self, merged: Mapping[Any, Partial]) -> Self:
+        copy = super().with_states(merged)
+        copy._sums = {}
+        for _, values, names in merged.values():
+            copy._sums |= zip(names or (), values.flatten().tolist(), strict=True)
+        return copy

@@ -1,0 +1,113 @@
+"""Reads a run's callbacks once: their names, their declarations, and the order of their hooks."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
+from typing import NamedTuple
+
+from stepwatch.core.callback import HOOKS, Callback, Declaration
+from stepwatch.core.hooks import Hook
+
+# A managed hook is taken to read whatever it can.
+_IMPLIED = {
+    "gradients": ("on_gradients_ready",),
+    "outputs": ("on_microbatch_end", "on_gradients_ready", "on_train_step_end"),
+}
+
+
+class Bound(NamedTuple):
+    callback: Callback
+    function: Callable[..., None]
+    priority: float = 0
+    managed: bool = True
+
+
+class Callbacks:
+    """What the run knows of its callbacks.
+
+    Attributes:
+        named: The callbacks, under the names by which a checkpoint knows them.
+        declared: Their declarations, under the same names.
+        kinds: By id, those names without the number that tells equal ones apart.
+        hooks: By hook, what to call, in order.
+    """
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self.named: dict[str, Callback] = {}
+        self.declared: dict[str, Declaration] = {}
+        self.kinds: dict[int, str] = {}
+        self._owners: dict[str, Callback] = {}
+        seen: Counter[str] = Counter()
+        for callback in callbacks:
+            declared = _declaration(callback)
+            name = declared.name or type(callback).__name__
+            self.kinds[id(callback)] = name
+            seen[name] += 1
+            name += f"#{seen[name]}" * (seen[name] > 1)
+            self.named[name], self.declared[name] = callback, declared
+            for key in declared.keys:
+                self.reserve(key, callback)
+        self.hooks = {hook: self._in_order(hook) for hook in HOOKS}
+
+    def reserve(self, key: str, callback: Callback) -> None:
+        owner = self._owners.setdefault(key, callback)
+        if owner is not callback:
+            raise ValueError(
+                f"{type(owner).__name__} and {type(callback).__name__} both log the key {key!r}. "
+                "Remove one, or rename its key; TensorStats takes name= for that."
+            )
+
+    def managed(self, *hooks: str) -> list[Callback]:
+        """Return those that have one of these hooks, and leave it to the run to manage."""
+        return [bound.callback for hook in hooks for bound in self.hooks[hook] if bound.managed]
+
+    def declaring(self, wanted: Callable[[Declaration], object]) -> dict[str, Callback]:
+        return {name: each for name, each in self.named.items() if wanted(self.declared[name])}
+
+    def readers(self, what: str, *hooks: str) -> list[Callback]:
+        """Return those that read `what`: by their word, or in these hooks, by default in any."""
+        declaring = self.declaring(lambda declared: what in declared.reads)
+        return [*declaring.values(), *self.managed(*hooks or _IMPLIED[what])]
+
+    def settings(self) -> set[str]:
+        """Describe what all ranks must agree on."""
+        shared = {
+            f"{name}({declared.settings or ''})"
+            for name, declared in self.declared.items()
+            if declared.settings is not None
+        }
+        skippers = self.declaring(lambda declared: declared.skips_steps)
+        return shared | {f"{name} skips steps ({c._schedule})" for name, c in skippers.items()}
+
+    def _in_order(self, hook: str) -> list[Bound]:
+        """Unmanaged hooks may meet other ranks, whose lists may be in another order."""
+        found = [(n, bound) for n, each in self.named.items() for bound in _bound(each, hook)]
+        found.sort(key=lambda pair: (pair[1].priority, "" if pair[1].managed else pair[0]))
+        return [bound for _, bound in found]
+
+
+def _bound(callback: Callback, hook: str) -> Iterator[Bound]:
+    for kind in reversed(type(callback).__mro__):
+        if isinstance(marked := vars(kind).get(hook), Hook):
+            function = MethodType(marked.function, callback)
+            yield Bound(callback, function, marked.priority, marked.managed)
+    method = getattr(callback, hook)
+    if getattr(method, "__func__", None) is not getattr(Callback, hook):
+        yield Bound(callback, method)
+
+
+def _declaration(callback: Callback) -> Declaration:
+    declared = callback.declare()
+    if not isinstance(declared, Declaration):
+        raise TypeError(f"{type(callback).__name__}.declare() must return a sw.Declaration.")
+    if isinstance(declared.keys, str) or not set(declared.reads) <= _IMPLIED.keys():
+        raise ValueError(
+            f"In {type(callback).__name__}.declare(), keys must be a list, and reads a list of "
+            "'gradients' or 'outputs'."
+        )
+    # One rank alone may skip a step, so the others must know beforehand that they are to ask.
+    members = [m for owner in (callback, *type(callback).__mro__) for m in vars(owner).values()]
+    members = [m.function if isinstance(m, Hook) and m.managed else m for m in members]
+    skips = any("skip_step" in m.__code__.co_names for m in members if inspect.isfunction(m))
+    return declared._replace(skips_steps=declared.skips_steps or skips)

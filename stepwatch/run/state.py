@@ -1,0 +1,112 @@
+"""The `State` of a real run: what each of its calls does, and where it is allowed."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from stepwatch.core.errors import listed
+from stepwatch.core.schedule import Schedule
+from stepwatch.core.state import State
+from stepwatch.distributed.gradients import GradientParts
+from stepwatch.metrics.accumulator import Accumulator
+from stepwatch.run import failure
+from stepwatch.run.dispatch import Running
+from stepwatch.run.reports.metric_values import can_wait, compute_and_reset, named_values
+from stepwatch.run.reports.pending_row import Logged
+from stepwatch.run.run import Run
+from stepwatch.run.skipping import BEFORE_THE_OPTIMIZER
+
+
+class RunState(State):
+    _run: Run
+
+    def __init__(self, run: Run) -> None:
+        vars(self).update(
+            _run=run,
+            model=run.model,
+            wrapped_model=run.setup.model,
+            device=run.device,
+            main_device=run.main_device,
+            scaler=run.setup.scaler if run.grad_scaler.enabled else None,
+            callbacks=tuple(run.settings.callbacks),
+            ranks=run.ranks,
+            progress=run.progress,
+            graph=run.capture,
+            cleanup=run.cleanup,
+        )
+
+    def attach(self) -> None:
+        vars(self).update(inventory=self._run.inventory, losses=self._run.loss)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._in("state.schedule").bound.callback._schedule
+
+    @property
+    def gradients(self) -> GradientParts:
+        run = self._run
+        hook = self._in("state.gradients", "on_gradients_ready").bound
+        if hook.managed and run.inventory.unsurveyed:
+            self.warn_once(
+                "With several ranks or CUDA graphs, state.gradients leaves out parameters that "
+                "did not exist at the start. Make them part of the model before the run begins."
+            )
+        return GradientParts(run.inventory, run.reduced_gradients)
+
+    def log(
+        self, key: str, value: Any, weight: Any = 1, *, exact: bool = False, finish: Any = None
+    ) -> None:
+        run, running = self._run, self._run.dispatcher.running
+        if running is None or running.row is None:
+            raise RuntimeError(
+                f"state.log({key!r}) has no row to go to. Call it from a hook other than "
+                "on_report, on_exception, on_progress and on_before_report, which can add to its "
+                "rows itself."
+            )
+        if not isinstance(key, str) or key in ("", "step"):
+            raise ValueError(f"state.log needs a text key other than 'step', not {key!r}.")
+        callback, loader = running.bound.callback, None if exact else self.loader
+        suffix = "" if loader is None or f"/{loader}/" in f"/{key}/" else f"/{loader}"
+        if isinstance(value, Accumulator) and can_wait(value):
+            values = partial(named_values, key, suffix, value, finish)
+            schedule = callback._schedule if running.due is not None else Schedule()
+            name = run.callbacks.kinds[id(callback)], key
+            running.row.logged.append(Logged(name, value.take(), values, schedule))
+            return
+        if finish is not None:
+            raise TypeError(f"state.log({key!r}): finish= is for an Accumulator that can wait.")
+        entries = [(key, value, weight)]
+        if isinstance(value, Metric | MetricCollection):
+            entries = compute_and_reset(key, value, run.ranks, run.capture)
+        for own, value, weight in entries:
+            run.callbacks.reserve(own + suffix, callback)
+            running.row.add(own + suffix, value, weight, running.due)
+
+    def watch(self, source: str, function: Any, match: Any = None, *, modules: Any = None) -> Any:
+        bound = self._in("state.watch()", "on_run_start").bound
+        return self._run.watchers.add(bound, source, function, match, modules)
+
+    def skip_step(self, condition: bool | Tensor = True) -> None:
+        bound = self._in("state.skip_step()", *BEFORE_THE_OPTIMIZER).bound
+        self._run.skipping.ask(bound, condition)
+
+    def report(self) -> None:
+        if self._in("state.report()").row is None or self.graph.active:
+            raise RuntimeError("state.report() belongs in a hook that can log, outside any graph.")
+        self._run.report("state.report()")
+
+    def wind_down(self, error: BaseException, patience: float) -> None:
+        failure.wind_down_within(self._run, error, patience)
+
+    def warn_once(self, message: str, *, topic: str | None = None) -> None:
+        self._run.warn_once(message, topic=topic)
+
+    def _in(self, what: str, *hooks: str) -> Running:
+        running = self._run.dispatcher.running
+        if running is None or (hooks and running.hook not in hooks):
+            where = listed(list(hooks), word="or") or "a hook"
+            found = f"not in {running.hook}" if running else "and no hook is running"
+            raise RuntimeError(f"{what} belongs in {where}, {found}.")
+        return running

@@ -1,0 +1,206 @@
+"""Decides which calls of a model count for a step, and hands their tensors to the listeners."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from stepwatch.compat.autograd import in_backward
+from stepwatch.core.capture import Capture
+from stepwatch.core.errors import CaptureError, WarnOnce
+from stepwatch.core.progress import Progress
+from stepwatch.core.schedule import Schedule
+from stepwatch.core.state import RunScoped
+from stepwatch.taps.gradient_hooks import unseen_by_training
+from stepwatch.taps.graph_plan import GraphPlan
+
+deliveries: list["Delivery"] = []  # That of each run in progress.
+
+
+@dataclass(eq=False)
+class Watch(RunScoped):
+    """What `state.watch` returns.
+
+    Attributes:
+        strict: Whether a residual between unequal shapes is an error, or left out.
+        mask: During a call of the function: the mask that came with the tensor, if any. For an
+            `output_grad` from compiled code, where zeros may stand for no gradient, it is whether
+            the tensor has any other value.
+        on_lost: Is called if some of the step's `output_grad` cannot be had, which is warned of.
+    """
+
+    _delivery: "Delivery"
+    function: Callable[[str, Tensor], None]
+    schedule: Schedule
+    strict: bool
+    mask: Tensor | None = None
+    on_lost: Callable[[], object] = tuple
+
+    @property
+    def missed(self) -> bool:
+        """Whether a forward pass of this step went unwatched, which is warned of."""
+        return self._delivery.missed_calls()
+
+    def calls(self, module: str) -> int:
+        """Return how many forward passes have entered a watched module."""
+        return self._delivery.entries[module]
+
+
+@dataclass(eq=False)
+class Delivery:
+    """What all of a run's hooks on modules share."""
+
+    progress: Progress
+    capture: Capture
+    _model: nn.Module
+    plan: GraphPlan | None
+    warn: WarnOnce
+
+    def __post_init__(self) -> None:
+        self.entries: Counter[str] = Counter()  # Of forward passes, by module.
+        self._entered: dict[int, list[str]] = defaultdict(list)  # By thread.
+        self._training_thread = threading.get_ident()
+        # Under nn.DataParallel, and in a backward pass over several devices, threads come at once.
+        self._delivering = threading.RLock()
+        self._offered: set[str] = set()
+        self._grouped: set[str] = set()
+        self._listeners: dict[str, list[Watch]] = defaultdict(list)
+        self._trains_in_eval_mode = False
+        # For each step with a call outside its microbatches, the backward pass before that call.
+        self._early: dict[int, int] = {}
+
+    @property
+    def entered(self) -> list[str]:
+        """The tracked modules that this thread is inside, outermost first."""
+        return self._entered[threading.get_ident()]
+
+    def evaluates_inline(self) -> bool:
+        """Whether a forward pass at this moment is an evaluation inside a training microbatch.
+
+        Where the training itself is in eval mode, a call without gradients is taken for a frozen
+        part, or for the first pass of reentrant checkpointing.
+        """
+        training = self._model.training
+        if training or torch.is_grad_enabled():
+            self._trains_in_eval_mode = not training
+            return False
+        return self.progress.measuring and not self._trains_in_eval_mode
+
+    def note_call(self) -> None:
+        """Hear of a watched call. If it is not measured, it may yet turn out to be training.
+
+        A further microbatch of one item is known only when its backward pass begins.
+        """
+        progress = self.progress
+        if self.progress.measuring or progress.phase != "train" or progress.microbatch is None:
+            return
+        if not progress.ready or progress.all_stepped:
+            self._early.setdefault(progress.steps + progress.ready, progress.last_backward)
+
+    def missed_calls(self) -> bool:
+        """Whether a forward pass of this step went unmeasured, which it warns of."""
+        steps, latest = self.progress.steps, self.progress.last_backward
+        if missed := self._early.get(steps, latest) != latest:
+            self.warn(
+                f"In step {steps + 1}, a forward pass of the training followed an optimizer "
+                "step, an evaluation or a checkpoint within one item of the loader, where it "
+                "cannot be watched. The keys of activations and routers are left out of such "
+                "steps. Make each microbatch an item of its own.",
+                topic="missed",
+            )
+        return missed
+
+    def host_may_capture(self, module: str | None) -> bool:
+        """Whether the plan puts this module, or with `None` any, in a graph of its own."""
+        plan = self.plan
+        if plan is None or not plan.enabled or plan.full_iteration:
+            return False
+        return module is None or plan.covers(module)
+
+    def admit_capture(self, what: str, *, graphed: bool) -> bool:
+        """Say whether the graph being captured will measure `what`. Raise if it would have to."""
+        if graphed or self.capture.in_region:
+            return True
+        if self.progress.measuring or (torch.is_grad_enabled() and self.progress.phase == "train"):
+            raise CaptureError(
+                f"{what or 'The model'} is watched, and is being captured in a CUDA graph whose "
+                "replays stepwatch would not hear of. For a whole step, use loop.graphed() or "
+                "loop.graph_region(). For single modules, give the adapter "
+                "graphs=sw.GraphPlan(modules=[...])."
+            )
+        return False
+
+    def listen(self, name: str, listener: Watch, *, grouped: bool) -> None:
+        """Listen to `observe(name)`. If `grouped`, it matters which module calls it."""
+        self._listeners[name].append(listener)
+        if self.host_may_capture(None):
+            self.capture.add_gate(listener.schedule)
+        if grouped:
+            self._grouped.add(name)
+
+    def observe(self, name: str, tensor: Tensor, mask: Tensor | None) -> None:
+        if in_backward():
+            return
+        self._offered.add(name)
+        self.note_call()
+        if self.evaluates_inline():
+            return
+        graphed = self.host_may_capture(None)
+        # A thread that has entered no module works for the one that the training is in.
+        entered = self.entered or self._entered[self._training_thread]
+        if self.capture.unannounced and self._listeners[name]:
+            self.admit_capture(f"sw.observe({name!r})", graphed=graphed)
+            if graphed and name in self._grouped and not entered:
+                raise CaptureError(
+                    f"sw.observe({name!r}) is being captured in a graph that begins inside the "
+                    "module by which match= or by= tells its calls apart. Capture a function that "
+                    "calls that module, or leave out match= and by=."
+                )
+        module = entered[-1] if entered else ""
+        self.deliver(self._listeners[name], tensor, mask, module, graphed)
+
+    def observers_never_called(self) -> list[str]:
+        """Return the watched names, leaving out those whose watcher has heard another name."""
+        heard = {id(each.schedule) for name in self._offered for each in self._listeners[name]}
+        listeners = self._listeners.items()
+        return [name for name, own in listeners if any(id(e.schedule) not in heard for e in own)]
+
+    def set_gates(self) -> None:
+        if not self.capture.in_region:
+            self.capture.set_gates(measuring=self.progress.measuring)
+
+    def begin_microbatch(self) -> None:
+        self.set_gates()
+        self._entered.clear()
+        self._training_thread = threading.get_ident()
+        self._trains_in_eval_mode = not self._model.training
+        if self._early:
+            step, latest = self.progress.steps, self.progress.last_backward
+            self._early = {s: at for s, at in self._early.items() if s >= step and at != latest}
+
+    def wanted(self, listeners: Sequence[Watch], *, graphed: bool) -> list[Watch]:
+        """Return those that measure this step, or that a host's graph has to hold."""
+        if graphed and (self.progress.phase == "train" or self.capture.active):
+            return [listener for listener in listeners if not listener.schedule.never]
+        if not self.progress.measuring:
+            return []
+        return [listener for listener in listeners if self.capture.wants(listener.schedule)]
+
+    def deliver(
+        self,
+        listeners: list[Watch],
+        tensor: Tensor,
+        mask: Tensor | None,
+        module: str,
+        graphed: bool,
+    ) -> None:
+        gating = self.capture.gated if graphed and not self.capture.in_region else nullcontext
+        for listener in self.wanted(listeners, graphed=graphed):
+            with self._delivering, unseen_by_training(), gating():
+                listener.mask = mask
+                listener.function(module, tensor.detach())
+                listener.mask = None

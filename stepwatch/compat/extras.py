@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import methodcaller
+
+open_file_writer = methodcaller("_get_file_writer")  # Of torch's SummaryWriter.
 
 
 @contextmanager

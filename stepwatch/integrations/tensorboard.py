@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from stepwatch.compat.extras import needs_extra
+from stepwatch.compat.extras import needs_extra, open_file_writer
 from stepwatch.sinks.background import BackgroundSink, Rows
 
 with needs_extra("tensorboard", "tensorboard"):
@@ -54,7 +54,7 @@ class _EventFile:
         if self._writer is None:
             self._writer = SummaryWriter(self._log_dir)
         # One event a row: add_scalar would make an event, and a write to the file, for each value.
-        events = self._writer._get_file_writer()
+        events = open_file_writer(self._writer)
         for row in rows:
             values = [Summary.Value(tag=key, simple_value=row[key]) for key in row if key != "step"]
             events.add_summary(Summary(value=values), row["step"], wall_time)

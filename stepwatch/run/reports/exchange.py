@@ -98,7 +98,10 @@ def unpack(payload: bytes) -> list[Part]:
     sizes = [int(np.prod(shape)) for *_, shape in schema]
     flat = np.frombuffer(payload[len(payload) - 8 * sum(sizes) :], dtype=np.float64).copy()
     chunks = zip(schema, torch.from_numpy(flat).split(sizes), strict=True)
-    return [Part(*at, Partial(rule, v.view(shape), rows)) for (at, rule, rows, shape), v in chunks]
+    return [
+        Part(row, name, key, Partial(rule, values.view(shape), labels))
+        for ((row, name, key), rule, labels, shape), values in chunks
+    ]
 
 
 def _schema(parts: Sequence[Part]) -> bytes:

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from stepwatch.cli import compare, report
 from stepwatch.cli.errors import InputError
 
-__all__ = ["main"]
-
 UNUSABLE_INPUT = 2
 INTERRUPTED = 130
 

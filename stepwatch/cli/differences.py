@@ -54,9 +54,7 @@ class Differences:
         self._first_differences: dict[str, tuple[float, float]] = {}
         self._differing_keys: set[str] = set()
         self._missing_steps = {side: StepTally() for side in SIDES}
-        self._missing_keys: dict[str, dict[str, StepTally]] = {
-            side: defaultdict(StepTally) for side in SIDES
-        }
+        self._missing_keys = {side: defaultdict[str, StepTally](StepTally) for side in SIDES}
 
     @property
     def found(self) -> bool:

@@ -83,10 +83,10 @@ class InPlaceMetric(Metric):
         state = vars(self).get(name)
         if state is None or name not in vars(self).get("_defaults", ()):
             super().__setattr__(name, value)
-        elif state.shape != value.shape:
+        elif state.shape != value.shape or not torch.can_cast(value.dtype, state.dtype):
             raise ValueError(
-                f"The state {name} of {type(self).__name__} has shape {tuple(state.shape)}, and "
-                f"cannot take a value of shape {tuple(value.shape)}."
+                f"The state {name} of {type(self).__name__} has shape {tuple(state.shape)} and "
+                f"{state.dtype}. It cannot take shape {tuple(value.shape)} and {value.dtype}."
             )
         elif value is not state:
             state.copy_(value)

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from stepwatch.core.hooks import Hook
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import At, Every, Schedule
 from stepwatch.core.state import Row, State
@@ -72,7 +73,8 @@ class Callback:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in dir(cls):
-            if name.startswith("on_") and name not in HOOKS and callable(getattr(cls, name)):
+            is_meant = name.startswith("on_") or isinstance(vars(cls).get(name), Hook)
+            if is_meant and name not in HOOKS and callable(getattr(cls, name)):
                 (nearest,) = difflib.get_close_matches(name, HOOKS, n=1, cutoff=0)
                 raise TypeError(
                     f"{cls.__name__}.{name} is not a stepwatch hook, and would never be called. "

@@ -57,9 +57,7 @@ class Shard:
     def pieces(self, values: Tensor, group: int) -> list[Piece]:
         if not self._cuts:
             return [Piece(as_real(values), group, self.place)]
-        return [
-            Piece(values[span].view(rows, -1), group, place) for span, rows, place in self._cuts
-        ]
+        return [Piece(values[span].view(rows, -1), group, at) for span, rows, at in self._cuts]
 
 
 def _place_of_block(

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -179,7 +179,7 @@ class Host:
             finished_epochs: By the trainer's count. It tells if a resumed epoch goes on.
             may_be_empty: False if no resume could explain a loader without a batch.
         """
-        run = self._running()
+        run = self._running(phase)
         if run.progress.passes and (run.state.phase, run.state.loader) == (phase, name):
             return False
         run.resumed &= may_be_empty
@@ -190,7 +190,7 @@ class Host:
 
     def end_pass(self, phase: Phase) -> None:
         """End the open pass of this phase, or the epoch that a checkpoint was taken in, if any."""
-        run = self._running()
+        run = self._running(phase)
         if run.progress.passes and run.progress.phase == phase:
             run.end_pass()
         elif phase == "train":
@@ -200,7 +200,7 @@ class Host:
         self, loader: Iterable[Batch], phase: Phase = "train", name: str | None = None
     ) -> Iterator[Batch]:
         """Yield a loader's batches, and make all calls for the pass and its microbatches."""
-        return batches_of(self._running(), loader, phase, name)
+        return batches_of(self._running(phase), loader, phase, name)
 
     def begin_microbatch(
         self,
@@ -215,7 +215,8 @@ class Host:
             closes_epoch: Whether the trainer will step early because it is the epoch's last.
             optimizers: The trainer's, if it can replace them during a run.
         """
-        run = self._running()
+        if not (run := self._running()).progress.passes:
+            raise RuntimeError("begin_microbatch() belongs between begin_pass() and end_pass().")
         run.begin_microbatch(batch, closes_epoch)
         if optimizers is not None:
             run.tracker.follow(list(map(unwrap_optimizer, optimizers)))
@@ -309,10 +310,13 @@ class Host:
         """As `LoopAdapter.graph_region`."""
         return Region(self._running())
 
-    def _running(self) -> Run:
+    def _running(self, phase: Phase = "train") -> Run:
+        if phase not in get_args(Phase):
+            raise ValueError(f"phase must be 'train', 'eval' or 'predict', not {phase!r}.")
         if self._run is None or not self.running:
             raise RuntimeError(
-                "The run has not begun, or is over. In a plain loop, it is the `with` block."
+                "The run has not begun, or is over. It lasts from a Host's start() to its "
+                "finish(). In a plain loop, it is the `with` block."
             )
         return self._run
 

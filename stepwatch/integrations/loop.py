@@ -1,7 +1,7 @@
 """stepwatch in a hand-written training loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ParamSpec, Self, TypeVar, get_args
+from typing import Any, ParamSpec, Self, TypeVar
 
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
@@ -102,8 +102,6 @@ class LoopAdapter(Adapter):
             phase: `"train"`, `"eval"` or `"predict"`. An evaluation may be nested in training.
             name: Tells several loaders apart in the keys, as in `eval/loss/<name>`.
         """
-        if phase not in get_args(Phase):
-            raise ValueError(f"phase must be 'train', 'eval' or 'predict', not {phase!r}.")
         if phase == "train" and not self._optimizers:
             raise ValueError("To train, give LoopAdapter the optimizer=. Or pass phase='eval'.")
         batches = self._host.batches(loader, phase, None if name is None else str(name))

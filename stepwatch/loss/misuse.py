@@ -19,6 +19,7 @@ NOT_IN_RETURNED = (
     "weighted_loss was called in compiled or checkpointed code, but its result is not part of the "
     "loss that the step returned. Return it, or make the call under torch.no_grad()."
 )
+NOT_WEIGHED = "The backward pass must start from what host.weigh() returned, not from its argument."
 NO_MICROBATCH_LOSS = (
     "This run's steps span several microbatches or ranks, but it has no MicrobatchLoss, so "
     "weighted_loss only divides and the gradient is not that of the joined batch. Add "
@@ -27,7 +28,7 @@ NO_MICROBATCH_LOSS = (
 NO_GRADIENTS = (
     "A weighted_loss went through a backward pass, but at the step no parameter has a .grad to "
     "correct. Call zero_grad() after the optimizer's step. A framework that keeps gradients in "
-    "buffers of its own cannot be used with weighted_loss."
+    "buffers of its own needs a Host with a GradientSource."
 )
 STEP_IN_BACKWARD = (
     "stepwatch does not support an optimizer that steps inside the backward pass, since there is "

@@ -164,8 +164,8 @@ class LossScaler:
     def close_microbatch(self, microbatch: Microbatch) -> None:
         """Settle the microbatch's entry, which stays `None` if it has no loss."""
         returned, self._returned = self._returned, None
-        if returned is not None and returned.counted and not self._calls_in_returned:
-            raise RuntimeError(misuse.NOT_IN_RETURNED)
+        if returned is not None and returned.counted != bool(self._calls_in_returned):
+            raise RuntimeError(misuse.NOT_IN_RETURNED if returned.counted else misuse.NOT_WEIGHED)
         calls, microbatch.calls = microbatch.calls, []
         loss, training = microbatch.recorded_loss, self._progress.phase == "train"
         if not training and calls:
@@ -214,7 +214,7 @@ class LossScaler:
         self.correction = torch.nan_to_num(factor, 1.0, 1.0, out=self._correction)
         # Gradients that were there and are gone have been dropped on purpose.
         any_now = inventory.source.multiply(inventory.parameters, self.correction)
-        if not (any_now or had_gradients) and self.weighted and self._size == 1:
+        if any_now is False and not had_gradients and self.weighted and self._size == 1:
             raise RuntimeError(misuse.NO_GRADIENTS)
         # It falls slowly, so that one short window does not make the next one overflow.
         halvings = _times(ratio, topology.stage_size).log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
@@ -227,6 +227,10 @@ class LossScaler:
     @property
     def weighted(self) -> bool:
         return "weighted" in self.kinds
+
+    @property
+    def corrects(self) -> bool:
+        return self.weighted and self.scaling is not None
 
     def saved_reference(self) -> float | None:
         return self._reference.item() if self._seeded else None

@@ -104,7 +104,7 @@ class GradientTracker:
         earlier = list(islice(self._after_backward.items(), _SENTINELS))
         # FSDP1 moves gradients aside during each forward pass.
         if earlier and not self._inventory.flattened:
-            gradients = [p.grad for p, _ in earlier if p.grad is not None]
+            gradients = [g for p, _ in earlier if (g := self._inventory.gradient_of(p)) is not None]
             if self._left_unstepped:
                 if gradients and self._loss.scaling is not None:
                     self._loss.audit.see_carried_gradients(_any_nonzero(gradients))
@@ -124,8 +124,7 @@ class GradientTracker:
         step = self._progress.steps + 1
         if self._changed_before_unscale or self._changed():
             # Whoever calls outright vouches for the gradients, except that they lack their scale.
-            weighs = self._loss.weighted and self._loss.scaling is not None
-            if weighs and not (announced and self._may_be_synced_by_hand()):
+            if self._loss.corrects and not (announced and self._may_be_synced_by_hand()):
                 need = "give them their final scale"
                 raise RuntimeError(misuse.CHANGED_BEFORE_READY.format(step=step, need=need))
             if read and not announced:
@@ -135,7 +134,7 @@ class GradientTracker:
         self._scaler.unscale()
 
     def end_step(self) -> None:
-        if self._progress.stepped and self._loss.weighted and self._loss.scaling is not None:
+        if self._progress.stepped and self._loss.corrects:
             idle = [each for each in self._optimizers if each not in self._progress.stepped]
             if any(p.grad is not None for optimizer in idle for p in held_by(optimizer)):
                 raise RuntimeError(misuse.ALTERNATING.format(step=self._progress.steps + 1))

@@ -106,9 +106,7 @@ class Run(Assembly):
             self.progress.passes[-1].microbatch = microbatch = Microbatch(microbatch.batch)
             self.progress.microbatches += 1
             self.results.supply(*recorded)
-        elif self.progress.ready and (
-            self.reads_gradients or (self.loss.weighted and self.loss.scaling)
-        ):
+        elif self.progress.ready and (self.reads_gradients or self.loss.corrects):
             message = misuse.ALTERNATING if self.progress.stepped else misuse.BACKWARD_AFTER_READY
             raise RuntimeError(message.format(step=self.progress.steps + 1))
         elif microbatch.ended and not self.progress.ready:

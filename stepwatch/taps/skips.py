@@ -107,9 +107,8 @@ class Skips:
         for entry in around[1:]:
             if _is_graphed(entry.module):
                 return _GRAPHED, entry.name
-        if self._unguarded_code and (
-            was_traced(owner) or any(type(e.module) in self._traced_kinds for e in around)
-        ):
+        traced = (type(entry.module) in self._traced_kinds for entry in around)
+        if self._unguarded_code and (was_traced(owner) or any(traced)):
             borders = (e.name for e in around[1:] if is_compiled(e.module, e.wrappers))
             return _COMPILED, next(borders, "")
         if plan is not None and plan.covers(around[0].name):

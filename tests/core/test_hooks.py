@@ -97,3 +97,11 @@ def test_ranks_must_agree_on_declared_settings():
 def test_a_bad_declaration_is_refused(declaration):
     with pytest.raises((TypeError, ValueError), match=r"Declares\.declare\(\)"):
         run("loop", Job(make_batches([2]), [Declares(declaration)]))
+
+
+def test_a_marked_method_that_is_no_hook_is_refused():
+    with pytest.raises(TypeError, match="measure is not a stepwatch hook"):
+
+        class Measures(sw.Callback):
+            @sw.hook(priority=1)
+            def measure(self, state): ...

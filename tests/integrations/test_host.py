@@ -32,7 +32,7 @@ class MainGradients(GradientSource):
         return torch.tensor(SCALE)
 
 
-def fit_with_main_gradients(job):
+def fit_with_main_gradients(job, *, in_backward=True):
     """As Megatron does: add each gradient to a buffer, and step from that."""
     parameters, sink = list(job.model.parameters()), sw.MemorySink()
     host, optimizer, job.rows = (
@@ -47,10 +47,13 @@ def fit_with_main_gradients(job):
 
     for parameter in parameters:
         parameter.main_grad = torch.zeros_like(parameter)
-        parameter.register_post_accumulate_grad_hook(move)
+        if in_backward:
+            parameter.register_post_accumulate_grad_hook(move)
     host.start(job.model, [optimizer], gradients=MainGradients())
     for count, batch in enumerate(host.batches(job.loader), 1):
         (host.weigh(weighted(job.model, batch), job.window) * SCALE / job.window).backward()
+        for parameter in () if in_backward else parameters:
+            move(parameter)
         if count % job.window == 0:
             for parameter in parameters:
                 parameter.main_grad /= SCALE
@@ -63,10 +66,11 @@ def fit_with_main_gradients(job):
     return job
 
 
-def test_gradients_are_read_and_scaled_where_the_source_says():
+@pytest.mark.parametrize("in_backward", [True, False])
+def test_gradients_are_read_and_scaled_where_the_source_says(in_backward):
     job = Job(make_batches([2, 7, 3, 0, 5, 1]), window=2)
     reference = big_batch_run(job)
-    assert_matches(fit_with_main_gradients(job), reference)
+    assert_matches(fit_with_main_gradients(job, in_backward=in_backward), reference)
 
 
 def test_a_skipped_step_is_dropped_where_the_source_says():
@@ -90,3 +94,30 @@ def test_the_sources_loss_scale_is_taken_out_of_output_gradients():
 def test_calls_outside_a_run_say_so():
     with pytest.raises(RuntimeError, match="has not begun, or is over"):
         Host().begin_microbatch(None)
+
+
+@pytest.fixture
+def started():
+    model, host = torch.nn.Linear(1, 1), Host(sinks=[])
+    host.start(model, [torch.optim.SGD(model.parameters())])
+    yield host, model
+    host.fail(RuntimeError())
+
+
+def test_an_unknown_phase_and_a_batch_outside_a_pass_are_refused(started):
+    host, _ = started
+    with pytest.raises(ValueError, match="not 'val'"):
+        host.begin_pass("val")
+    with pytest.raises(RuntimeError, match="between begin_pass"):
+        host.begin_microbatch(None)
+
+
+def test_a_backward_pass_that_goes_around_weigh_is_refused(started):
+    host, model = started
+    host.begin_pass("train")
+    host.begin_microbatch(None)
+    loss = sw.weighted_loss(model(torch.ones(3, 1)).sum(), 3)
+    host.weigh(loss)
+    loss.backward()
+    with pytest.raises(RuntimeError, match=r"what host.weigh\(\) returned"):
+        host.gradients_ready()

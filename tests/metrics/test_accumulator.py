@@ -112,6 +112,12 @@ def test_a_state_that_grows_is_refused():
         metric.high = torch.zeros(2)
 
 
+def test_an_integer_state_refuses_a_float():
+    metric = Spread()
+    with pytest.raises(ValueError, match=r"count .* torch.int64. It cannot take .* torch.float32"):
+        metric.count = metric.count + 1.75
+
+
 class Counts(sw.Callback):
     def __init__(self):
         super().__init__()

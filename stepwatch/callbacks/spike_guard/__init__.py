@@ -95,9 +95,8 @@ class SpikeGuard(Callback):
 
     def _forget(self) -> None:
         self._spikes = {key: Spikes(self._window, self._sigmas) for key in self._keys}
-        self._divergence = {
-            key: Divergence(self._window, self._patience, self._tolerance) for key in self._stop_on
-        }
+        limits = self._window, self._patience, self._tolerance
+        self._divergence = {key: Divergence(*limits) for key in self._stop_on}
 
     @late
     def on_before_report(self, state: State, rows: list[Row]) -> None:

@@ -74,9 +74,8 @@ class Heartbeats:
         for rank in self._peers:
             self._heard.setdefault(rank, Heard(self._unknown, time.monotonic()))
         # Getting a key that is not there would block.
-        known = [
-            r for r in self._peers if self._heard[r].raw or self._ask("check", [f"heartbeat/{r}"])
-        ]
+        heard = self._heard
+        known = [r for r in self._peers if heard[r].raw or self._ask("check", [f"heartbeat/{r}"])]
         answers = self._ask("multi_get", [f"heartbeat/{rank}" for rank in known]) if known else None
         for rank, raw in zip(known, answers or (), strict=False):
             if raw != self._heard[rank].raw:

@@ -78,9 +78,8 @@ class _Vectors:
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         """Call an intrinsic that takes a float64 vector."""
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(
-            self.emit.module, signature, f"llvm.{name}.{self._suffix}"
-        )
+        intrinsic = f"llvm.{name}.{self._suffix}"
+        function = cgutils.get_or_insert_function(self.emit.module, signature, intrinsic)
         return self.emit.call(function, arguments, fastmath=("reassoc",))
 
     def prefetch(self, address: Any) -> None:

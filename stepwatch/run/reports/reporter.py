@@ -74,14 +74,9 @@ class Reporter:
             self._shielded(sink, sink.close)
 
     def _parts(self) -> list[Part]:
-        return exchange.to_host(
-            [
-                Part(row, each.name, key, state)
-                for row, logged in list(self._rows.items())
-                for each in logged
-                for key, state in each.states.items()
-            ]
-        )
+        logged = [(row, each) for row, own in list(self._rows.items()) for each in own]
+        parts = [Part(row, e.name, key, one) for row, e in logged for key, one in e.states.items()]
+        return exchange.to_host(parts)
 
     def _finish(
         self, wanted: list[RowId], by_rank: list[list[Part]], *, strict: bool

@@ -13,6 +13,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from stepwatch.compat.tensors import wide_device
+from stepwatch.compat.trees import map_tensors
 
 AnyMetric = TypeVar("AnyMetric", bound=Metric)
 
@@ -81,7 +82,7 @@ class InPlaceMetric(Metric):
 
     def __setattr__(self, name: str, value: Any) -> None:
         state = vars(self).get(name)
-        if state is None or name not in vars(self).get("_defaults", ()):
+        if state is None or not isinstance(vars(self).get("_defaults", {}).get(name), Tensor):
             super().__setattr__(name, value)
         elif state.shape != value.shape or not torch.can_cast(value.dtype, state.dtype):
             raise ValueError(
@@ -95,7 +96,7 @@ class InPlaceMetric(Metric):
         super().__setstate__(state)
         # torch.multiprocessing unpickles into shared memory, where ranks would add to one tensor.
         with torch.inference_mode(False):
-            vars(self).update({name: state[name].clone() for name in self._defaults})
+            vars(self).update(map_tensors(torch.clone, {n: state[n] for n in self._defaults}))
 
     def _as_called(self, update: Callable[..., None]) -> Callable[..., None]:
         """Return what a call of `update` runs. It must be a new object."""
@@ -110,9 +111,9 @@ class InPlaceMetric(Metric):
             child._apply(fn)
         self._device = wide_device(fn(torch.zeros(1, device=self.device)).device)
         with torch.inference_mode(False):
-            for name, default in defaults_of(self).items():
-                self._defaults[name] = default.to(self._device)
-                vars(self)[name] = vars(self)[name].to(self._device)
+            for name in self._defaults:
+                for held in (self._defaults, vars(self)):
+                    held[name] = map_tensors(lambda tensor: tensor.to(self._device), held[name])
         return self
 
 

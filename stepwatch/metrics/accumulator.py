@@ -9,6 +9,7 @@ from torchmetrics.utilities.data import dim_zero_sum
 
 from stepwatch.compat.metrics import InPlaceMetric, defaults_of, reductions_of, unsynced_copy
 from stepwatch.compat.tensors import foreach_copy_, widen
+from stepwatch.compat.trees import map_tensors
 from stepwatch.metrics.reductions import Bundle, Stack, sums
 
 _STACKED = Bundle((Stack,))
@@ -34,7 +35,7 @@ class Accumulator(InPlaceMetric):
 
     `state.log(key, accumulator)` copies its states and resets them. `compute` runs at the next
     report, on those copies, merged over ranks and on the CPU. An assignment to a state is a copy
-    into its storage, so states are tensors of a fixed shape.
+    into its storage, so its shape is fixed. With a list state, it is computed when it is logged.
 
     Example:
         >>> class Peak(Accumulator):
@@ -62,13 +63,8 @@ class Accumulator(InPlaceMetric):
     def add_state(
         self, name: str, default: Any, dist_reduce_fx: Any = None, persistent: bool = False
     ) -> None:
-        if not isinstance(default, Tensor):
-            raise TypeError(
-                f"The state {name} of {type(self).__name__} must be a tensor of a fixed shape. For "
-                "a list, subclass torchmetrics.Metric instead of Accumulator."
-            )
         with torch.inference_mode(False):
-            super().add_state(name, default.clone(), dist_reduce_fx, persistent)
+            super().add_state(name, map_tensors(torch.clone, default), dist_reduce_fx, persistent)
 
     def has_data(self) -> Tensor | bool:
         """Whether `compute` has anything to go by. By default, whether it was updated."""

@@ -1,8 +1,11 @@
 """Users' own accumulators, logged in a run."""
 
+import copy
+
 import pytest
 import torch
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 import stepwatch as sw
 from stepwatch.metrics import Accumulator, NamedSums, RatioOfSums
@@ -104,10 +107,54 @@ def test_it_is_an_ordinary_metric_outside_a_run():
     assert not metric.high.requires_grad
 
 
-def test_a_state_that_grows_is_refused():
+class LargestMean(RatioOfSums):
+    def __init__(self):
+        super().__init__()
+        self.add_state("means", [], "cat")
+
+    def update(self, total, weight):
+        super().update(total, weight)
+        self.means.append(torch.tensor([total / weight]))
+
+    def compute(self):
+        return dim_zero_cat(self.means).max()
+
+
+class Listed(Accumulator):
+    def __init__(self):
+        super().__init__()
+        self.add_state("means", [], "cat")
+
+    def update(self, total, weight):
+        self.means.append(torch.tensor([total / weight]))
+
+    compute = LargestMean.compute
+
+
+class LogsLargestMean(sw.Callback):
+    def __init__(self, metric):
+        super().__init__()
+        self.metric = metric
+
+    def on_train_step_end(self, state):
+        for total in (12 + 12 * state.ranks.rank, 6):
+            self.metric.update(total, 2 * state.step)
+        state.log("largest", self.metric)
+
+
+def _largest_on_a_rank(rank, kind):
+    metric = copy.deepcopy(kind()).to("cpu")
+    return run("loop", Job(make_batches([2, 2]), [LogsLargestMean(metric)])).rows
+
+
+@pytest.mark.parametrize("kind", [LargestMean, Listed])
+def test_a_list_state_is_gathered_from_all_ranks_and_emptied(kind):
+    expected = [{"step": 1, "largest": 12}, {"step": 2, "largest": 6}]
+    assert on_ranks(2, _largest_on_a_rank, kind)[0] == expected
+
+
+def test_a_tensor_state_that_grows_is_refused():
     metric = Spread()
-    with pytest.raises(TypeError, match="fixed shape"):
-        metric.add_state("values", [], "cat")
     with pytest.raises(ValueError, match=r"has shape \(\)"):
         metric.high = torch.zeros(2)
 

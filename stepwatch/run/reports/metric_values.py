@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 
-from stepwatch.compat.metrics import forget_result, has_updates, reductions_of, syncs_as_usual
+from stepwatch.compat import metrics as compat
 from stepwatch.core.capture import Capture
 from stepwatch.core.state import Finish, Row
 from stepwatch.distributed.ranks import Ranks
@@ -20,14 +20,16 @@ from stepwatch.run.metric_states import reset_in_place
 
 def can_wait(metric: object) -> bool:
     """Whether the report can merge and compute it. If not, it is computed when it is logged."""
-    if not (isinstance(metric, Accumulator) and syncs_as_usual(metric)):
+    if not (isinstance(metric, Accumulator) and compat.syncs_as_usual(metric)):
         return False
     if isinstance(metric, RatioOfSums | TensorStatistics):
         # Their subclasses may count on being computed at once.
         methods = (getattr(type(metric), name) for name in ("compute", "reset", "has_data"))
         if not all(each.__module__.startswith(("stepwatch.", "torchmetrics.")) for each in methods):
             return False
-    return None not in reductions_of(metric).values() and all(map(can_wait, metric.children()))
+    grows = list in map(type, compat.defaults_of(metric).values())
+    merges = not grows and None not in compat.reductions_of(metric).values()
+    return merges and all(map(can_wait, metric.children()))
 
 
 def named_values(
@@ -51,7 +53,7 @@ def compute_and_reset(
             "log it from on_train_step_end or on_epoch_end."
         )
     members = [module for module in metric.modules() if isinstance(module, Metric)]
-    updated = any(map(has_updates, members))
+    updated = any(map(compat.has_updates, members))
     purpose = f"state.log({key!r}) of a Metric"
     by_rank = [theirs for (theirs,) in ranks.meet(purpose, updated)]
     if not any(by_rank):
@@ -60,7 +62,7 @@ def compute_and_reset(
         _shape_empty_lists(members, ranks, purpose)
     weight = metric.has_data() if isinstance(metric, Accumulator) else 1
     for member in members:
-        forget_result(member)
+        compat.forget_result(member)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*was called before the ``update`` method.*")
         values = [(name, _kept(v), weight) for name, v in _scalars(key, metric.compute())]
@@ -73,7 +75,7 @@ def _shape_empty_lists(members: list[Metric], ranks: Ranks, purpose: str) -> Non
     lists = [
         (member, state)
         for member in members
-        for name, reduce in reductions_of(member).items()
+        for name, reduce in compat.reductions_of(member).items()
         if reduce is dim_zero_cat and isinstance(state := vars(member).get(name), list)
     ]
     if lists:

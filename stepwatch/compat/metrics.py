@@ -30,6 +30,11 @@ defaults_of: Callable[[Metric], dict[str, Any]] = attrgetter("_defaults")
 reductions_of: Callable[[Metric], dict[str, Any]] = attrgetter("_reductions")
 
 
+def children_of(metric: Metric) -> dict[str, Any]:
+    """Like `named_children`, which hashes each metric and so takes ten times as long."""
+    return {name: child for name, child in metric._modules.items() if child is not None}
+
+
 def set_update_count(metric: Metric, count: int) -> None:
     metric._update_count = count
 

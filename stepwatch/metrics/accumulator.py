@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_sum
 
-from stepwatch.compat.metrics import InPlaceMetric, defaults_of, reductions_of, unsynced_copy
+from stepwatch.compat import metrics as compat
 from stepwatch.compat.tensors import foreach_copy_, widen
 from stepwatch.compat.trees import map_tensors
 from stepwatch.metrics.reductions import Bundle, Stack, sums
@@ -30,7 +30,7 @@ class Partial(NamedTuple):
 Partials = dict[Hashable, Partial]
 
 
-class Accumulator(InPlaceMetric):
+class Accumulator(compat.InPlaceMetric):
     """A `Metric` that a CUDA graph can capture, and that is logged with no read from the device.
 
     `state.log(key, accumulator)` copies its states and resets them. `compute` runs at the next
@@ -72,42 +72,42 @@ class Accumulator(InPlaceMetric):
 
     def reset(self) -> None:
         super().reset()
-        for child in self._children().values():
+        for child in compat.children_of(self).values():
             child.reset()
 
     def take(self) -> Partials:
         """Return copies of the states, with those of accumulators inside this one, and reset."""
         taken: Partials = {}
-        reductions = reductions_of(self)
+        reductions = compat.reductions_of(self)
         for name, state in self._take_states().items():
             adds = reductions[name] is dim_zero_sum
             taken[name] = Partial(sums(1), state) if adds else Partial(_STACKED, state[None])
-        for name, child in self._children().items():
-            taken |= {(name, key): partial for key, partial in child.take().items()}
+        once: dict[int, Partials] = {}  # A child may go by two names.
+        for name, child in compat.children_of(self).items():
+            own = once.setdefault(id(child), child.take())
+            taken |= {(name, key): partial for key, partial in own.items()}
         return taken
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         """Return a copy to compute on, whose states are what all ranks' `take` add up to."""
-        children = self._children()
+        children = compat.children_of(self)
         for name, child in children.items():
             own = {k[1]: v for k, v in merged.items() if isinstance(k, tuple) and k[0] == name}
             children[name] = child.with_states(own)
-        copy = unsynced_copy(self, children)
-        for name, default in defaults_of(self).items():
+        copy = compat.unsynced_copy(self, children)
+        for name, default in compat.defaults_of(self).items():
             merge, values, _ = merged[name]
-            values = reductions_of(self)[name](values) if merge == _STACKED else values
-            vars(copy)[name] = values.to(default.dtype)
+            values = compat.reductions_of(self)[name](values) if merge == _STACKED else values
+            vars(copy)[name] = values if values.dtype is default.dtype else values.to(default.dtype)
         return copy
 
     def _take_states(self) -> dict[str, Tensor]:
-        states = {name: vars(self)[name] for name in defaults_of(self)}
+        if not (defaults := compat.defaults_of(self)):
+            return {}
+        states = {name: vars(self)[name] for name in defaults}
         copies = {n: s.clone() if s.dtype == torch.float64 else widen(s) for n, s in states.items()}
-        if states:
-            foreach_copy_(list(states.values()), list(defaults_of(self).values()))
+        foreach_copy_(list(states.values()), list(defaults.values()))
         return copies
-
-    def _children(self) -> dict[str, Any]:
-        return dict(self.named_children())
 
     def _add_wide_state(self, name: str, start: Tensor, merge: str | Callable[..., Tensor]) -> None:
         vars(self).pop(name, None)

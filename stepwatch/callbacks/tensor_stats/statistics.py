@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.compat.metrics import children_of
 from stepwatch.distributed.names import PARAMETER_SOURCES
 from stepwatch.metrics import NamedSums, Statistic, StepAccumulator
 from stepwatch.metrics.catalogue import L2, ReplicaDrift, UpdateRatio
@@ -45,7 +46,7 @@ class SourceStatistics(StepAccumulator):
         }
 
     def drop_slices(self) -> None:
-        for child in self.children():
+        for child in children_of(self).values():
             if isinstance(child, GroupedStatistics):
                 child.drop_slices()
 

@@ -1,5 +1,6 @@
 """Logging a torchmetrics `Metric`."""
 
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,18 +19,24 @@ from stepwatch.metrics.accumulator import Accumulator, Partials
 from stepwatch.run.metric_states import reset_in_place
 
 
-def can_wait(metric: object) -> bool:
+def can_wait(metric: Any) -> bool:
     """Whether the report can merge and compute it. If not, it is computed when it is logged."""
-    if not (isinstance(metric, Accumulator) and compat.syncs_as_usual(metric)):
-        return False
-    if isinstance(metric, RatioOfSums | TensorStatistics):
-        # Their subclasses may count on being computed at once.
-        methods = (getattr(type(metric), name) for name in ("compute", "reset", "has_data"))
-        if not all(each.__module__.startswith(("stepwatch.", "torchmetrics.")) for each in methods):
-            return False
-    grows = list in map(type, compat.defaults_of(metric).values())
-    merges = not grows and None not in compat.reductions_of(metric).values()
-    return merges and all(map(can_wait, metric.children()))
+    return (
+        _computes_late(metric.__class__)
+        and compat.syncs_as_usual(metric)
+        and None not in compat.reductions_of(metric).values()
+        and list not in map(type, compat.defaults_of(metric).values())
+        and all(map(can_wait, compat.children_of(metric).values()))
+    )
+
+
+@functools.cache
+def _computes_late(kind: type) -> bool:
+    if not issubclass(kind, RatioOfSums | TensorStatistics):
+        return issubclass(kind, Accumulator)
+    # Their subclasses may count on being computed at once.
+    methods = (getattr(kind, name) for name in ("compute", "reset", "has_data"))
+    return all(each.__module__.startswith(("stepwatch.", "torchmetrics.")) for each in methods)
 
 
 def named_values(

@@ -5,13 +5,15 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from stepwatch.compat.metrics import defaults_of
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import early, late
 from stepwatch.core.progress import DIVISOR, FIELDS, TOTAL, WEIGHT, Event
 from stepwatch.core.state import Row, State
 from stepwatch.distributed.topology import Topology
 from stepwatch.loss.scaler import Scaling
-from stepwatch.metrics import RatioOfSums, StepAccumulator
+from stepwatch.metrics import RatioOfSums, StepAccumulator, reductions
+from stepwatch.metrics.accumulator import Partial, Partials
 
 
 class StepLoss(StepAccumulator):
@@ -22,32 +24,32 @@ class StepLoss(StepAccumulator):
     """
 
     sums: Tensor
-    weights: Tensor
 
     def __init__(self, topology: Topology | None = None) -> None:
         super().__init__()
-        self.add_state("sums", torch.zeros(FIELDS, dtype=torch.float64), "sum")
         # Ranks that share a batch must agree on its weight, or they do not share one.
-        self._shares = topology and (float(topology.leads), 1 / topology.copies)
-        if self._shares:
-            self.add_state("weights", torch.zeros(2, dtype=torch.float64), "sum")
+        self._shares = (float(topology.leads), 1 / topology.copies) if topology else ()
+        self.add_state("sums", torch.zeros(FIELDS + len(self._shares), dtype=torch.float64), "sum")
 
     def update(self, sums: Tensor) -> None:
-        self.sums.add_(sums)
         if self._shares:
-            own = sums[WEIGHT]
-            for weight, share in zip(self.weights.unbind(), self._shares, strict=True):
-                weight.add_(own, alpha=share)
+            sums = torch.hstack([sums, *(sums[WEIGHT] * share for share in self._shares)])
+        # No graph holds this state, so it can be a new tensor, which `take` need not copy.
+        vars(self)["sums"] = self.sums + sums
+
+    def take(self) -> Partials:
+        taken, vars(self)["sums"] = self.sums, defaults_of(self)["sums"]
+        return {"sums": Partial(reductions.sums(1), taken)}
 
     def compute(self) -> Row:
-        total, divisor, weight, entries = self.sums.tolist()
+        total, divisor, weight, entries, *shared = self.sums.tolist()
         if not entries:
             return {}
-        weight = self.weights.tolist()[0] if self._shares else weight
+        weight = shared[0] if shared else weight
         return ({"loss": total / divisor} if weight else {}) | {"weight": weight}
 
     def finish(self, step: int) -> Row:
-        weight, mean_of_copies = self.weights.tolist() if self._shares else (0, 0)
+        weight, mean_of_copies = self.sums[FIELDS:].tolist() if self._shares else (0, 0)
         if abs(weight - mean_of_copies) > 1e-9 * weight:
             raise RuntimeError(
                 f"Ranks that split the model between them gave different weights in step {step}, "

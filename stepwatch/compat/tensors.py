@@ -47,8 +47,9 @@ def wide_device(device: torch.device) -> torch.device:
 
 
 def on_wide_device(tensor: Tensor) -> Tensor:
-    """Return the tensor detached, on a device that has float64."""
-    return tensor.detach().cpu() if tensor.is_mps else tensor.detach()
+    """Return the tensor with no need of a gradient, on a device that has float64."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.cpu() if tensor.is_mps else tensor
 
 
 def at_least_single(tensor: Tensor) -> Tensor:
@@ -58,4 +59,4 @@ def at_least_single(tensor: Tensor) -> Tensor:
 def widen(tensor: Tensor) -> Tensor:
     """Return a detached float64 copy, or a complex128 one."""
     wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return on_wide_device(tensor).to(wide, copy=True)
+    return on_wide_device(tensor.detach()).to(wide, copy=True)

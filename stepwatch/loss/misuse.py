@@ -108,7 +108,7 @@ class Audit:
     def take(self, *, weighted: bool, plain: bool) -> Partials:
         taken: Partials = {}
         if self._seen:
-            taken["values"] = Partial(maxima(len(self._signs)), self._findings * self._signs)
+            taken["values"] = Partial(maxima(2 * FIELDS + 3), self._findings * self._signs)
             self._findings.copy_(self._clean)
         if weighted or plain:
             taken["kinds"] = _kinds(weighted, plain)

@@ -119,8 +119,9 @@ class GroupedStatistics(Accumulator):
         states = self._partials(vars(self))
         values: dict[str, dict[Label, float]] = {}
         if self._fused:
-            totals, peaks = states["summary_sums"], states["summary_peaks"]
-            fields = summary_fields(_with_overall(totals), _with_overall(peaks))
+            grouped = self.labels != (None,)
+            summaries = states["summary_sums"], states["summary_peaks"]
+            fields = summary_fields(*(_with_overall(s) if grouped else s.values for s in summaries))
             labels = (None, *self.labels)
             seen = [
                 index
@@ -165,8 +166,8 @@ class GroupedStatistics(Accumulator):
         if due is not None:
             totals, peaks = torch.where(due, totals, 0.0), torch.where(due, peaks, -torch.inf)
         all_totals, all_peaks = self._state("summary_sums"), self._state("summary_peaks")
-        if len(rows) == 1:
-            if len(all_totals) > 1:
+        if rows.shape[0] == 1:
+            if all_totals.shape[0] > 1:
                 all_totals, all_peaks = (s.narrow(0, groups[0], 1) for s in (all_totals, all_peaks))
             all_totals.add_(totals)
             torch.maximum(all_peaks, peaks, out=all_peaks)

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 
+from stepwatch.compat.metrics import unsynced_copy
 from stepwatch.metrics.accumulator import Partial, Partials, StepAccumulator
 from stepwatch.metrics.reductions import sums
 
@@ -43,8 +44,8 @@ class NamedSums(StepAccumulator):
         return {"sums": Partial(sums(1), values, names)}
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
-        copy = super().with_states(merged)
-        copy._sums = {}
+        copy = unsynced_copy(self, {})
+        vars(copy)["_sums"] = found = {}
         for _, values, names in merged.values():
-            copy._sums |= zip(names or (), values.flatten().tolist(), strict=True)
+            found |= zip(names or (), values.flatten().tolist(), strict=True)
         return copy

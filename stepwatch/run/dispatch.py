@@ -48,9 +48,8 @@ class Dispatcher:
         self._stages[hook] = [list(stage) for _, stage in groupby(bounds, lambda b: b.managed)]
 
     def notify(self, name: str, detail: Any = None) -> None:
-        if self._stages.get("on_progress"):
-            event = (Event(name, detail),)
-            self.call("on_progress", None, lambda: event)
+        event = (Event(name, detail),)
+        self.call("on_progress", None, lambda: event)
 
     def call(
         self,
@@ -60,7 +59,9 @@ class Dispatcher:
         *,
         managed: bool = True,
     ) -> None:
-        stages = iter(self._stages.get(hook, ()))
+        if not self._stages.get(hook):
+            return
+        stages = iter(self._stages[hook])
         try:
             for stage in stages:
                 if not stage[0].managed:

@@ -161,6 +161,8 @@ class GradientTracker:
         return chosen
 
     def _hook(self, parameters: list[Tensor]) -> None:
+        if {id(p) for p in parameters if p.requires_grad} == set(map(id, self._hooks)):
+            return
         leaves = (p for p in parameters if p.requires_grad and p.is_leaf)
         wanted = dict.fromkeys(p for p in leaves if not nn.parameter.is_lazy(p))
         for parameter in self._hooks.keys() - wanted.keys():

@@ -163,8 +163,9 @@ class Run(Assembly):
         try:
             self.dispatcher.call("on_train_step_end", self.step_row, managed=managed)
         finally:
-            weighted = loss.weighted and loss.scaling is not None
-            self._queue(progress.steps + 1, self.step_row, weighted=weighted, plain=loss.any_plain)
+            plain = loss.any_plain  # One rank with no plain loss has nothing to mix.
+            weighted = loss.corrects and (plain or self.ranks.size > 1)
+            self._queue(progress.steps + 1, self.step_row, weighted=weighted, plain=plain)
             loss.start_window()
             progress.steps += 1
             progress.ready, progress.microbatches = False, 0

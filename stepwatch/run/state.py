@@ -21,10 +21,12 @@ from stepwatch.run.skipping import BEFORE_THE_OPTIMIZER
 
 class RunState(State):
     _run: Run
+    _waiting: dict[str, Accumulator]  # Those found able to wait for a report, by key.
 
     def __init__(self, run: Run) -> None:
         vars(self).update(
             _run=run,
+            _waiting={},
             model=run.model,
             wrapped_model=run.setup.model,
             device=run.device,
@@ -69,9 +71,10 @@ class RunState(State):
             raise ValueError(f"state.log needs a text key other than 'step', not {key!r}.")
         callback, loader = running.bound.callback, None if exact else self.loader
         suffix = "" if loader is None or f"/{loader}/" in f"/{key}/" else f"/{loader}"
-        if isinstance(value, Accumulator) and can_wait(value):
+        if isinstance(value, Accumulator) and (self._waiting.get(key) is value or can_wait(value)):
+            self._waiting[key] = value
             values = partial(named_values, key, suffix, value, finish)
-            schedule = callback._schedule if running.due is not None else Schedule()
+            schedule = callback._schedule if running.due is not None else None
             name = run.callbacks.kinds[id(callback)], key
             running.row.logged.append(Logged(name, value.take(), values, schedule))
             return

@@ -97,15 +97,13 @@ def _kept(value: Any) -> Any:
 
 
 def _scalars(key: str, result: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(result, Tensor) and result.numel() == 1:
-        yield key, result
-    elif isinstance(result, Mapping):
+    if isinstance(result, Mapping):
         for name, value in result.items():
             if type(value) is float:  # There may be thousands.
                 yield f"{key}/{name}", value
             else:
                 yield from _scalars(f"{key}/{name}", value)
-    elif isinstance(result, tuple | list | torch.Tensor):
+    elif isinstance(result, tuple | list) or (isinstance(result, Tensor) and result.numel() != 1):
         for index, value in enumerate(result):
             yield from _scalars(f"{key}/{index}", value)
     else:

@@ -26,13 +26,13 @@ class Logged(NamedTuple):
     """States that wait for a report, and what makes values of them once they are merged.
 
     Attributes:
-        schedule: The steps in which they count. A graph takes them in every step.
+        schedule: The steps in which they count, if a graph takes them in every step.
     """
 
     name: Name
     states: Partials
     finish: Callable[[Partials, int], Row]
-    schedule: Schedule = Schedule()
+    schedule: Schedule | None = None
 
 
 class PendingRow:
@@ -88,7 +88,7 @@ class PendingRow:
         """Hand over everything, and start again."""
         calls = defaultdict(list)
         for each in self.logged:
-            if each.schedule.due(step):
+            if each.schedule is None or each.schedule.due(step):
                 calls[each.name].append(each)
         self.logged = []
         taken = [alike[0] if len(alike) == 1 else _joined(alike) for alike in calls.values()]

@@ -17,7 +17,6 @@ from stepwatch.compat.trees import map_tensors
 
 AnyMetric = TypeVar("AnyMetric", bound=Metric)
 
-_CPU = torch.device("cpu")
 UPDATE_COUNT = "_update_count"
 CACHES = (UPDATE_COUNT, "_computed", "_state_is_copy")
 # What wrappers keep outside their declared states, with its first value.
@@ -70,7 +69,7 @@ def remove_state(metric: Metric, name: str) -> None:
 def unsynced_copy(metric: AnyMetric, children: dict[str, Any]) -> AnyMetric:
     """Return a shallow copy for states on the CPU, whose `compute` is the class's own."""
     copy = object.__new__(type(metric))
-    vars(copy).update(vars(metric), _device=_CPU, _modules=children)
+    vars(copy).update(vars(metric), _device=torch.device("cpu"), _modules=children)
     del vars(copy)["compute"], vars(copy)["update"]
     return copy
 

@@ -28,6 +28,7 @@ _HOST_DATA = (
     "copies host data to the device ({}). Make that tensor once beforehand, or use torch.full"
 )
 _READS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
+_CHECKS_LOGITS = "normalize_logits_if_needed"  # A function of torchmetrics.
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -99,7 +100,7 @@ class _Calls(TorchFunctionMode):
         self.checks_on_cpu_only = (
             classes != -1
             or name in ("quantile", "nanquantile")
-            or (name == "__bool__" and _is_inside("normalize_logits_if_needed"))  # torchmetrics
+            or (name == "__bool__" and any(c.co_name == _CHECKS_LOGITS for c in _running_code()))
         )
         try:
             result = func(*args, **kwargs)
@@ -119,7 +120,7 @@ class _Calls(TorchFunctionMode):
         is_storage = name == "untyped_storage" and self.on_device(own)
         if is_storage and torch.save.__code__ in _running_code():
             return _HOST_READ.format("torch.save")
-        if _from_host_data(name, args):
+        if name in _FROM_DATA and args and not isinstance(args[-1], Tensor):
             target = kwargs.get("device", own.device if name == "new_tensor" else None)  # type: ignore[union-attr]
             return _HOST_DATA.format(name) if self._is_device(target) else None
         moves = name in ("to", "type_as") and not self.on_device(own)
@@ -146,14 +147,6 @@ class _Calls(TorchFunctionMode):
 
 def _running_code() -> Iterator[CodeType]:
     return (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
-
-
-def _is_inside(function: str) -> bool:
-    return any(code.co_name == function for code in _running_code())
-
-
-def _from_host_data(name: str, args: Any) -> bool:
-    return name in _FROM_DATA and bool(args) and not isinstance(args[-1], Tensor)
 
 
 class _Operators(TorchDispatchMode):

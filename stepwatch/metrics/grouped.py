@@ -119,9 +119,11 @@ class GroupedStatistics(Accumulator):
         states = self._partials(vars(self))
         values: dict[str, dict[Label, float]] = {}
         if self._fused:
-            grouped = self.labels != (None,)
-            summaries = states["summary_sums"], states["summary_peaks"]
-            fields = summary_fields(*(_with_overall(s) if grouped else s.values for s in summaries))
+            totals, peaks = states["summary_sums"].values, states["summary_peaks"].values
+            if self.labels != (None,):  # The overall row comes first.
+                totals = torch.cat([_SUMS.fold(totals)[None], totals])
+                peaks = torch.cat([_PEAKS.fold(peaks)[None], peaks])
+            fields = summary_fields(totals, peaks)
             labels = (None, *self.labels)
             seen = [
                 index
@@ -245,10 +247,6 @@ class GroupedStatistics(Accumulator):
 def _merge(bundle: Bundle, state: Tensor, addition: Tensor, due: Tensor | None) -> None:
     merged = bundle.fold(torch.stack([state, addition]))
     state.copy_(merged if due is None else torch.where(due, merged, state))
-
-
-def _with_overall(state: Partial) -> Tensor:
-    return torch.cat([state.merge.fold(state.values)[None], state.values])
 
 
 def _finish_plan(

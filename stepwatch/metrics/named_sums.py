@@ -45,7 +45,7 @@ class NamedSums(StepAccumulator):
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         copy = unsynced_copy(self, {})
-        vars(copy)["_sums"] = found = {}
+        vars(copy)["_sums"] = {}
         for _, values, names in merged.values():
-            found |= zip(names or (), values.flatten().tolist(), strict=True)
+            copy._sums.update(zip(names or (), values.flatten().tolist(), strict=True))
         return copy

@@ -48,8 +48,7 @@ class Dispatcher:
         self._stages[hook] = [list(stage) for _, stage in groupby(bounds, lambda b: b.managed)]
 
     def notify(self, name: str, detail: Any = None) -> None:
-        event = (Event(name, detail),)
-        self.call("on_progress", None, lambda: event)
+        self.call("on_progress", None, lambda: (Event(name, detail),))
 
     def call(
         self,

@@ -199,3 +199,29 @@ def test_a_built_in_logs_what_its_metric_computes(kind, monkeypatch):
     logged = [value for row in job.rows for key, value in row.items() if key != "step"]
     assert logged
     assert sorted(logged) == sorted(map(float, torch.utils._pytree.tree_leaves(results)))
+
+
+class TwoNames(Accumulator):
+    def __init__(self):
+        super().__init__()
+        self.mean = self.alias = RatioOfSums()
+
+    def update(self, value):
+        self.mean.update(value)
+
+    def compute(self):
+        return {"mean": self.mean.compute(), "alias": self.alias.compute()}
+
+
+def test_an_inner_accumulator_may_go_by_two_names():
+    class Steps(sw.Callback):
+        def __init__(self):
+            super().__init__()
+            self.steps = TwoNames()
+
+        def on_train_step_end(self, state):
+            self.steps.update(state.step)
+            state.log("n", self.steps)
+
+    rows = run("loop", Job(make_batches([2, 2]), [Steps()])).rows
+    assert rows == [{"step": n, "n/mean": n, "n/alias": n} for n in (1, 2)]

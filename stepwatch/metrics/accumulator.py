@@ -84,7 +84,7 @@ class Accumulator(compat.InPlaceMetric):
             taken[name] = Partial(sums(1), state) if adds else Partial(_STACKED, state[None])
         once: dict[int, Partials] = {}  # A child may go by two names.
         for name, child in compat.children_of(self).items():
-            own = once.setdefault(id(child), child.take())
+            own = once[id(child)] = once[id(child)] if id(child) in once else child.take()
             taken |= {(name, key): partial for key, partial in own.items()}
         return taken
 

@@ -122,12 +122,10 @@ def _find_empty_ranks(
     state: State, described: str, loader: Any, is_empty: bool
 ) -> tuple[list[int], str]:
     """Return the ranks that have no batch, and the likely cause on the first of them."""
-    answers = state.ranks.meet(f"the first batch of the {described}", is_empty)
-    empty = [rank for rank, (theirs,) in enumerate(answers) if theirs]
-    if not empty:
-        return [], ""
-    causes = state.ranks.gather(_likely_cause(loader) if is_empty else "", "an empty loader")
-    return empty, causes[empty[0]]
+    own = _likely_cause(loader) if is_empty else None
+    answers = state.ranks.distinct(own, f"the first batch of the {described}")
+    empty = {cause: ranks for cause, ranks in answers if cause is not None}
+    return sorted(rank for ranks in empty.values() for rank in ranks), next(iter(empty), "")
 
 
 def _error(

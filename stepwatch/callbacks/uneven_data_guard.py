@@ -87,19 +87,19 @@ class UnevenDataGuard(Callback):
         closes = training and has_batch and self._closes_epoch(state, current, watched)
         needs_all = training or self._takes_collectives(watched, done)
         said = has_batch, closes, needs_all, self._evaluates_by
-        answers = ranks.meet(f"the next {current.phase} batch", *said)
-        have, closing, needing, lengths = zip(*answers, strict=True)
-        if any(needing) and any(have) and not all(have):
-            _raise(state, current, [rank for rank, has in enumerate(have) if not has], done)
+        have, closing, needing, lengths = ranks.meet(f"the next {current.phase} batch", *said)
+        if needing.highest and not have.agreed:
+            _raise(state, current, _ranks_where(state, not has_batch), done)
         # A rank that sees its end coming leaves for collectives from which it would never return.
-        if any(closing) and not all(closing):
-            _raise(state, current, [rank for rank, last in enumerate(closing) if last], done + 1)
-        if any(lengths) and not all(lengths):
-            shortest = min(filter(None, lengths))
-            short = [rank for rank, length in enumerate(lengths) if length == shortest]
+        if not closing.agreed:
+            _raise(state, current, _ranks_where(state, closes), done + 1)
+        if lengths.highest and not lengths.lowest:
+            (known,) = ranks.meet("the shortest loader", self._evaluates_by or lengths.highest)
+            shortest = known.lowest
+            short = _ranks_where(state, self._evaluates_by == shortest)
             why = " So the ranks would begin validation at different batches."
             _raise(state, current, short, shortest - current.earlier, why)
-        if not all(have) or (done > 1 and not any(needing)):
+        if not have.lowest or (done > 1 and not needing.highest):
             del self._watched[depth]
         elif not training:
             watched.collectives = sum(collectives_begun().values())
@@ -119,6 +119,10 @@ class UnevenDataGuard(Callback):
         if done == 1 and self._has_buffers and not self._sharded:
             return False  # DDP broadcasts buffers in the first batch only.
         return sum(collectives_begun().values()) > watched.collectives
+
+
+def _ranks_where(state: State, condition: bool) -> list[int]:
+    return list(dict(state.ranks.distinct(condition, "a loader that has run out"))[True])
 
 
 def _raise(state: State, current: Pass, short: list[int], batches: int, why: str = "") -> NoReturn:

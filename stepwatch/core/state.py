@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,17 @@ class RunScoped:
         return type(None), ()
 
 
+class Span(NamedTuple):
+    """What the ranks said of one number."""
+
+    lowest: int
+    highest: int
+
+    @property
+    def agreed(self) -> bool:
+        return self.lowest == self.highest
+
+
 class RankGroup(Protocol):
     """All ranks. Each must make the same calls: if they differ, all get a `RankMismatchError`."""
 
@@ -37,8 +48,11 @@ class RankGroup(Protocol):
     def gather(self, value: T, purpose: str = ...) -> list[T]:
         """Return each rank's `value`, which may be anything small that can be pickled."""
 
-    def meet(self, purpose: str, *numbers: int) -> list[list[int]]:
-        """The same for up to four whole numbers, in one collective."""
+    def distinct(self, value: T, purpose: str) -> list[tuple[T, Sequence[int]]]:
+        """Return each different value once, with the ranks that have it."""
+
+    def meet(self, purpose: str, *numbers: int) -> list[Span]:
+        """Return the span of each of up to four whole numbers, in one collective."""
 
 
 class State(RunScoped, ABC):

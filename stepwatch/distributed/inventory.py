@@ -18,8 +18,9 @@ from stepwatch.distributed.declarations import check_declarations, singled_out
 from stepwatch.distributed.gradient_source import GradientSource
 from stepwatch.distributed.holdings import Along, Portion, find_holdings, held_by
 from stepwatch.distributed.names import named_modules
-from stepwatch.distributed.ranks import Ranks, destroy_group, group_timeout
+from stepwatch.distributed.ranks import Ranks
 from stepwatch.distributed.shard import Shard
+from stepwatch.distributed.side_group import destroy_group, group_timeout
 from stepwatch.distributed.survey import survey
 from stepwatch.distributed.topology import infer_topology, wrapper_ranks
 from stepwatch.metrics.layouts import Layout

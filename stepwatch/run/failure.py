@@ -44,7 +44,7 @@ def wind_down(run: Run, error: BaseException) -> None:
         waiting = run.reporter.waiting()
     with best_effort():
         own = RankFailure(Notice.of(error, step), failed_at, waiting, state)
-        heard = run.ranks.gather_unwaited(own)
+        heard = run.ranks.mailbox.gather_unwaited(own)
         with best_effort():
             _salvage(run, error, heard)
         if not isinstance(error, SystemExit) or error.code:
@@ -53,7 +53,7 @@ def wind_down(run: Run, error: BaseException) -> None:
         with best_effort():
             bound.function(run.state, error)
     run.reporter.close()
-    run.ranks.leave_together()
+    run.ranks.mailbox.leave_together()
 
 
 def wind_down_within(run: Run, error: BaseException, patience: float) -> None:

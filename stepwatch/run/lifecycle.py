@@ -52,11 +52,7 @@ def start(run: Run, saved: Checkpoint | None) -> None:
 def save(run: Run) -> Checkpoint:
     """Report, and return the state of all ranks. Every rank must call it."""
     run.dispatcher.notify("checkpoint")
-    run.ranks.expect_everyone(
-        "asked for stepwatch's state",
-        "Call state_dict() on every rank, then save it on one.",
-        judge=run.ranks.rank == 0,
-    )
+    run.ranks.meet("the checkpoint", mend="Call state_dict() on every rank, then save it on one.")
     run.end_abandoned()
     run.settle()
     with run.own_row() as row:

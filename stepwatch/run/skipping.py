@@ -9,6 +9,10 @@ from stepwatch.distributed.inventory import Inventory
 from stepwatch.run.binding import Bound, Callbacks
 
 BEFORE_THE_OPTIMIZER = ("on_microbatch_start", "on_microbatch_end", "on_gradients_ready")
+_MEND = (
+    "Call it on all, each with its own condition, or have the callback's declare() return "
+    "sw.Declaration(skips_steps=True)."
+)
 
 
 class Skipping:
@@ -44,13 +48,8 @@ class Skipping:
         asked, wanted, self._asked, self._wanted = self._asked, self._wanted, False, False
         if self._capture.in_region or not (asked or expected):
             return
-        if not expected:
-            self._inventory.ranks.expect_everyone(
-                "called state.skip_step()",
-                "Call it on all, each with its own condition, or have the callback's declare() "
-                "return sw.Declaration(skips_steps=True).",
-            )
-        if [1] in self._inventory.ranks.meet(f"state.skip_step() in step {step}", wanted):
+        purpose = f"state.skip_step() in step {step}"
+        if self._inventory.ranks.meet(purpose, wanted, mend="" if expected else _MEND)[0].highest:
             self._drop()
 
     def _drop(self) -> None:

@@ -152,7 +152,7 @@ def _only_rank_0_asks_for_the_state(rank):
     model = make_model()
     optimizer = torch.optim.SGD(model.parameters())
     loop = LoopAdapter([sw.NonFiniteGuard()], model=model, optimizer=optimizer, sinks=[])
-    impatient = mock.patch("stepwatch.distributed.ranks._CALL_PATIENCE", 0.1)
+    impatient = mock.patch("stepwatch.distributed.mailbox._FAILURE_PATIENCE", 0.1)
     with impatient, pytest.raises((sw.RankMismatchError, KeyboardInterrupt)) as caught, loop:
         if rank == 0:
             loop.state_dict()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import stepwatch as sw
 from stepwatch.callbacks import stall_guard
 from stepwatch.callbacks.stall_guard import watchdog
-from stepwatch.distributed import ranks
+from stepwatch.distributed import mailbox
 from stepwatch.integrations.lightning import LightningAdapter
 from stepwatch.integrations.loop import LoopAdapter
 from stepwatch.run.reports import exchange
@@ -86,7 +86,7 @@ def stall(rank, folder, host, fault, where, culprit=1):
     os.environ["GITHUB_ACTIONS"] = "true"
     sys.stdout = sys.stderr = os.fdopen(2, "w")
     if fault is not sleep_for_ever:
-        ranks._FAILURE_PATIENCE = 0.5  # The peer will never answer.
+        mailbox._FAILURE_PATIENCE = 0.5  # The peer will never answer.
     faults = {3: fault} if rank == culprit else {}
     guard = sw.StallGuard(TIMEOUT, **ALLOWANCES)
     job = Job(

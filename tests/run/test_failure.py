@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import stepwatch as sw
-from stepwatch.distributed import ranks
+from stepwatch.distributed import mailbox, ranks
 from stepwatch.integrations.loop import LoopAdapter
 from tests.support import hosts
 from tests.support.jobs import Job, make_batches
@@ -118,7 +118,7 @@ def test_the_annotation_is_one_escaped_line(in_actions, monkeypatch, capsys):
 def _fail_on_rank_1(rank, host, error, folder):
     ranks._UNANIMITY_PATIENCE = 0.05  # Rank 0 will not trip.
     if not isinstance(error, sw.GuardError):
-        ranks._FAILURE_PATIENCE = 0.5  # Nor will it answer.
+        mailbox._FAILURE_PATIENCE = 0.5  # Nor will it answer.
     hosts.run(host, failing_job(error, folder / f"{rank}.json", rank=1))
 
 

@@ -20,7 +20,7 @@ from stepwatch.core.errors import GuardError, headline, name_loader
 from stepwatch.core.hooks import early
 from stepwatch.core.progress import Event, Pass
 from stepwatch.core.state import State, drop_at_end
-from stepwatch.distributed.ranks import wait_until
+from stepwatch.distributed.side_group import wait_until
 
 _WIND_DOWN_PATIENCE = 20.0
 _FETCHING = "in the {loader}, {around} step {step}"

@@ -1,6 +1,5 @@
 """The way of waiting states from all ranks' devices to every rank's CPU."""
 
-import hashlib
 import pickle
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwatch.distributed.ranks import Ranks
+from stepwatch.distributed.ranks import Ranks, digest
 from stepwatch.metrics.accumulator import Partial, Partials
 
 # Of something logged, the same on all ranks. It has one part if any rank may go without it.
@@ -51,17 +50,12 @@ def exchange(parts: list[Part], ranks: Ranks, purpose: str) -> list[list[Part]]:
     """Return each rank's parts, or if they are alike their merger, in at most three collectives."""
     if ranks.size == 1:
         return [parts]
-    schema = _schema(parts)
-    digest = int.from_bytes(hashlib.blake2b(schema, digest_size=7).digest())
-    size = len(schema) + 8 * sum(part.state.values.numel() for part in parts)
-    headers = ranks.meet(purpose, digest, size)
-    if any(theirs != digest for theirs, _ in headers):
-        payloads = ranks.swap_bytes(pack(parts), [size for _, size in headers])
-        return [unpack(payload) for payload in payloads]
+    if not ranks.meet(purpose, digest(_schema(parts)))[0].agreed:
+        return [unpack(payload) for payload in ranks.gather(pack(parts), purpose)]
 
     exchanged = []
     if additive := [part for part in parts if part.state.merge.additive]:
-        ranks.add_up(totals := _flat(additive))
+        ranks.all_reduce(totals := _flat(additive))
         exchanged += _refill(additive, totals)
     # Not an all-reduce, even for maxima: gloo's loses NaN.
     if others := [part for part in parts if not part.state.merge.additive]:

@@ -62,10 +62,10 @@ def compute_and_reset(
     members = [module for module in metric.modules() if isinstance(module, Metric)]
     updated = any(map(compat.has_updates, members))
     purpose = f"state.log({key!r}) of a Metric"
-    by_rank = [theirs for (theirs,) in ranks.meet(purpose, updated)]
-    if not any(by_rank):
+    ((everywhere, anywhere),) = ranks.meet(purpose, updated)
+    if not anywhere:
         return []
-    if not all(by_rank):
+    if not everywhere:
         _shape_empty_lists(members, ranks, purpose)
     weight = metric.has_data() if isinstance(metric, Accumulator) else 1
     for member in members:
@@ -87,7 +87,8 @@ def _shape_empty_lists(members: list[Metric], ranks: Ranks, purpose: str) -> Non
     ]
     if lists:
         forms = [(state[0].shape[1:], state[0].dtype) if state else None for _, state in lists]
-        for (member, state), *theirs in zip(lists, *ranks.gather(forms, purpose), strict=True):
+        every = [theirs for theirs, _ in ranks.distinct(forms, purpose)]
+        for (member, state), *theirs in zip(lists, *every, strict=True):
             if not state and (form := next(filter(None, theirs), None)):
                 state.append(torch.empty(0, *form[0], dtype=form[1], device=member.device))
 

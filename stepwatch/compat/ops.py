@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -31,17 +32,36 @@ def compiler_config() -> Any:
 
 
 def ordered_op(name: str) -> Callable[[Callable[..., None]], Any]:
-    """Make an operator that the compiler neither drops, reorders, repeats nor looks into."""
+    """Make an operator that the compiler neither drops, reorders, repeats, captures nor enters."""
 
     def register(function: Callable[..., None]) -> Any:
         op = torch.library.custom_op(
             f"stepwatch::{name}", function, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
         )
-        op.register_fake(lambda *args: None)
-        _register_effectful_op(getattr(torch.ops.stepwatch, name).default, _EffectType.ORDERED)
+        overload = getattr(torch.ops.stepwatch, name).default
+        _register_effectful_op(overload, _EffectType.ORDERED)
+
+        @op.register_fake
+        def trace(*args: Any) -> None:
+            # Inductor is slow to import. If it is in use, it is loaded by the last tracing.
+            if inductor := sys.modules.get("torch._inductor.lowering"):
+                inductor.lowerings[overload] = partial(_lower_outside_cuda_graphs, overload)
+
         return op
 
     return register
+
+
+def _lower_outside_cuda_graphs(overload: Any, *args: Any) -> None:
+    """Inductor looks for the tag on a node's target, which here is the wrapper that orders it."""
+    from torch._inductor import config, ir
+    from torch._inductor.virtualized import V
+
+    ir.FallbackKernel.create(overload, *args)
+    kernel: Any = V.graph.operations[-1]
+    kernel.fx_node = torch.fx.Graph().call_function(overload)
+    if not config.graph_partition:  # It can then capture only all of a graph, or nothing.
+        V.graph.disable_cudagraphs_reason = f"{overload} runs Python, and graph_partition is off"
 
 
 def compiled_only_inline(function: Function, callees: Any = _FrameAction.SKIP) -> Function:

@@ -17,6 +17,9 @@ class Graph(Protocol):
     def replay(self) -> None:
         """Run those operations, on the same memory."""
 
+    def free(self) -> None:
+        """Give up the operations and their memory, whoever still refers to this object."""
+
 
 class CudaGraph:
     """Warms up and captures on one side stream, since autograd remembers a parameter's stream."""
@@ -58,6 +61,9 @@ class CudaGraph:
     def replay(self) -> None:
         with torch.cuda.device(self._device):
             self._graph.replay()
+
+    def free(self) -> None:
+        self._graph.reset()
 
 
 def graph_for(device: torch.device) -> Graph | None:

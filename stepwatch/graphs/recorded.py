@@ -54,6 +54,9 @@ class RecordedGraph:
                     if place is not None:
                         place.copy_(result)
 
+    def free(self) -> None:
+        self._operations = []
+
 
 def _refuse(cause: str) -> None:
     raise refusal("The step", cause, calling_lines())

@@ -1,5 +1,6 @@
 """The part of a training step that one graph holds."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -59,11 +60,15 @@ class Region:
         self._refuse_uncapturable(batch)
         self._hooks.begin_round(capturing=True)
         torch.clear_autocast_cache()  # A cast weight from outside would never be cast again.
+        collecting = gc.isenabled()
+        gc.disable()  # To destroy any graph, which garbage may hold, breaks a capture.
         try:
             with StepState(run).set_aside(batch), self._gradients.capture(), self._inside():
                 yield
                 captured = StepState(run)
         finally:
+            if collecting:
+                gc.enable()
             torch.clear_autocast_cache()
         if captured.ending not in self._endings:
             raise CaptureError(_STEPS_SOMETIMES)

@@ -81,6 +81,8 @@ class GraphedStep:
         self._captured: _Candidate | None = None
         self._warn_once = partial(WarnOnce(), stacklevel=5)
         self._modules: list[torch.nn.Module] = []
+        if self._graph is not None:  # The garbage collector might do it during another capture.
+            self._run.cleanup.callback(self._graph.free)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run, graph = self._run, self._graph

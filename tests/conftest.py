@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 
@@ -25,8 +26,10 @@ with suppress(ModuleNotFoundError):  # The gpu tests also run where there is lit
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        gc.collect()  # Graphs that earlier tests made themselves must not go during a capture.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """A model and a loop to run with and without graphs. It imports no host, for the GPU's sake."""
 
+import warnings
 from contextlib import contextmanager
 
 import pytest
@@ -115,16 +116,22 @@ def new_graph(device):
     return CudaGraph(device) if device.type == "cuda" else RecordedGraph()
 
 
+def set_sync_debug_mode(mode):
+    with warnings.catch_warnings():  # Tests count warnings, and torch gives one at the first call.
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode(mode)
+
+
 @contextmanager
 def no_waiting(device, strict=True):
     """On a GPU, fail at any call that waits for it."""
     if device.type == "cuda" and strict:
-        torch.cuda.set_sync_debug_mode("error")
+        set_sync_debug_mode("error")
     try:
         yield
     finally:
         if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
+            set_sync_debug_mode("default")
 
 
 def assert_same_rows(rows, expected, rel=1e-9):

@@ -26,8 +26,8 @@ def reference_row(tensor):
 
 def assert_summarizes(summary, tensors):
     """Counts and peaks are exact, and sums are as good as float64's, whatever their order."""
-    expected = torch.tensor([reference_row(tensor) for tensor in tensors], dtype=torch.float64)
-    actual = summary.cpu()
+    rows = [reference_row(tensor) for tensor in tensors]
+    actual, expected = summary.cpu(), torch.tensor(rows, dtype=torch.float64, device="cpu")
     assert not summary.requires_grad
     assert (actual.dtype, actual.shape) == (torch.float64, expected.shape)
     scale = expected.abs()

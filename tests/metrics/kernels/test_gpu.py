@@ -5,6 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from stepwatch.metrics.kernels import Summarizer
+from tests.graphs.training import no_waiting
 from tests.metrics.kernels.support import GPU, assert_summarizes
 
 pytestmark = [*GPU, pytest.mark.filterwarnings("error:.*failed its self-check")]
@@ -45,11 +46,8 @@ def test_replays_at_new_addresses_between_eager_calls(on_gpu):
 def test_never_waits_for_the_device(on_gpu):
     on_gpu(gradients())
     tensors = gradients()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting(tensors[0].device):
         summary = on_gpu(tensors)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_summarizes(summary, tensors)
 
 

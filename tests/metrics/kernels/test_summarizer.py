@@ -63,9 +63,8 @@ def test_autocast(summarize):
 
 def test_another_default_device(summarize):
     tensors = samples()
-    with torch.device("meta"):
-        summary = summarize(tensors)
-    assert_summarizes(summary, tensors)
+    with torch.device("meta"):  # The check too, which runs under a GPU's default in this suite.
+        assert_summarizes(summarize(tensors), tensors)
 
 
 def test_rows_keep_their_order_over_devices(summarize):

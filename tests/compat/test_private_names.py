@@ -8,7 +8,7 @@ import stepwatch
 
 PACKAGE = Path(stepwatch.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
-ADAPTERS = ("integrations/lightning/", "integrations/transformers/", "integrations/tnt.py")
+ADAPTERS = ("integrations/lightning/", "integrations/transformers/", "integrations/tnt/")
 STANDARD_LIBRARY = {
     *("_replace", "_asdict", "_getframe", "_current_frames", "_exit", "_SubParsersAction")
 }

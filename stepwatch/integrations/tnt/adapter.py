@@ -1,4 +1,4 @@
-"""stepwatch under TorchTNT."""
+"""The TorchTNT callback that turns the hooks and steps of a unit into a run's events."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,0 +1,5 @@
+"""stepwatch under TorchTNT."""
+
+from stepwatch.integrations.tnt.adapter import TNTAdapter
+
+__all__ = ["TNTAdapter"]

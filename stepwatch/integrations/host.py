@@ -121,10 +121,11 @@ class Host:
         return bool(self._running().callbacks.readers("outputs"))
 
     def prepare(
-        self, model: nn.Module, *, device: torch.device | None = None, distributed: bool = True
+        self, model: nn.Module, *, device: torch.device | None = None, world_size: int | None = None
     ) -> None:
         """Let guards follow a long setup ahead of `start`, through `notify("setup", place)`."""
         self.fail(RuntimeError("The run was interrupted, and another one has begun."))
+        distributed = options.spans_ranks(world_size)
         self._run = Run(self._settings, Setup(model, device=device, distributed=distributed))
         lifecycle.start_early(self._run)
 
@@ -137,7 +138,7 @@ class Host:
         scaler: GradScaler | None = None,
         gradients: GradientSource | None = None,
         device: torch.device | None = None,
-        distributed: bool = True,
+        world_size: int | None = None,
         loggers: Sequence[Sink] = (),
         mirrors: Sequence[Sink] = (),
         position: Position | None = None,
@@ -147,7 +148,7 @@ class Host:
         Args:
             model: With its wrappers.
             training: By default, whether there is an optimizer.
-            distributed: False if the trainer uses one process, whatever process group exists.
+            world_size: By the trainer's count. It must be 1, or that of the process group.
             loggers: The sinks, unless the user has given some.
             mirrors: Sinks that get the rows in any case.
         """
@@ -155,6 +156,7 @@ class Host:
             lifecycle.end_early(self._run)
         self.fail(RuntimeError("The run was interrupted, and another one has begun."))
         training = bool(optimizers) if training is None else training
+        distributed = options.spans_ranks(world_size)
         sinks = (loggers or [ConsoleSink()]) if self._sinks is None else self._sinks
         own, source = list(map(unwrap_optimizer, optimizers)), gradients or GradientSource()
         setup = Setup(model, own, scaler, device, training, distributed, [*sinks, *mirrors], source)

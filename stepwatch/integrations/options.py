@@ -1,9 +1,12 @@
 """Checks the arguments that every adapter takes."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from stepwatch.callbacks.empty_dataloader_guard import EmptyDataloaderGuard
 from stepwatch.callbacks.gradient_stats import GradientStats
@@ -27,6 +30,23 @@ def checked(
     callbacks, every = _checked_callbacks(callbacks), at_least_one("report_every", report_every)
     path = None if failure_file is None else _checked_failure_file(failure_file)
     return Settings(callbacks, every, _checked_layouts(layouts or {}), group, graphs, path)
+
+
+def spans_ranks(world_size: int | None) -> bool:
+    """Return whether the run uses the process group, if there is one. Refuse ranks outside it."""
+    if world_size is None:  # A plain loop has no count of its own, unless it runs on XLA.
+        xla = sys.modules.get("torch_xla.runtime")
+        if xla is None or (world_size := xla.world_size()) == 1:
+            return True
+    reached = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+    if world_size not in (1, reached):
+        found = f"a process group of {reached}" if reached else "no process group"
+        raise RuntimeError(
+            f"The trainer runs on {world_size} ranks, but torch.distributed has {found}, so "
+            "stepwatch cannot reach them all, and each would weigh its gradients differently. Call "
+            "init_process_group() on all of them first. XLA and Horovod are not supported."
+        )
+    return world_size > 1
 
 
 def _as_list(name: str, items: Any) -> list[Any]:

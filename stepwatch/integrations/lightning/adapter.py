@@ -77,8 +77,8 @@ class LightningAdapter(Adapter, HostCallback):
         if any("DeepSpeed" in kind.__name__ for kind in type(trainer.strategy).__mro__):
             raise RuntimeError(DEEPSPEED)
         self._wrappers.close()
-        device, distributed = trainer.strategy.root_device, trainer.world_size > 1
-        self._host.prepare(pl_module, device=device, distributed=distributed)
+        device = trainer.strategy.root_device
+        self._host.prepare(pl_module, device=device, world_size=trainer.world_size)
         self._host.notify("setup", "in the Trainer's setup")
         self._wrap_loops(trainer, stage)
 
@@ -196,7 +196,7 @@ class LightningAdapter(Adapter, HostCallback):
             training=training,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             device=trainer.strategy.root_device,
-            distributed=trainer.world_size > 1,
+            world_size=trainer.world_size,
             loggers=[HostSink(logger.log_metrics) for logger in trainer.loggers],
             mirrors=[HostSink(partial(_show_to_callbacks, trainer), every_rank=True)],
             position=Position(steps, trainer.current_epoch, lambda: trainer.global_step),

@@ -213,7 +213,7 @@ class TransformersAdapter(Adapter):
             [trainer.optimizer] if training else [],
             scaler=trainer.accelerator.scaler,
             device=trainer.args.device,
-            distributed=trainer.args.world_size > 1,
+            world_size=trainer.args.world_size,
             loggers=[HostSink(self._log, every_rank=True)],
             mirrors=[HostSink(lambda values, _: self._fresh.update(values), every_rank=True)],
             position=Position(step, epoch, lambda: trainer.state.global_step, exact=True),

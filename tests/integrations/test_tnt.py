@@ -5,6 +5,7 @@ import torch
 from torchtnt.framework import PredictUnit, TrainUnit, evaluate, fit, predict, train
 from torchtnt.framework.callback import Callback
 from torchtnt.framework.callbacks import DistributedCheckpointSaver as Saver
+from torchtnt.framework.state import EntryPoint, PhaseState, State
 from torchtnt.utils.loggers import InMemoryLogger
 
 import stepwatch as sw
@@ -170,6 +171,76 @@ def test_an_interrupt_ends_the_run_and_unwraps_the_unit(job):
         train(unit, job.loader, max_epochs=1, callbacks=[adapter_for(job)])
     assert steps_of(job) == [1, 2]
     assert not {"train_step", "compute_loss", "_update_weights"} & vars(unit).keys()
+
+
+class Divides(Auto):
+    """Has the method for subclasses that newer versions have."""
+
+    def train_step(self, state, data):
+        self.rows = len(data["x"])
+        loss, outputs = self.compute_loss(state, data)
+        self._normalize_loss_for_gradient_accumulation(loss).backward()
+        if self.train_progress.num_steps_completed % 2 or self._is_last_batch:
+            self._update_weights(state)
+        return loss, outputs
+
+
+@pytest.mark.parametrize(
+    "normalize",
+    [lambda _, loss: loss, lambda _, loss: loss.div_(2), lambda unit, loss: loss * unit.rows / 7],
+    ids=["not at all", "in place", "by the batch"],
+)
+def test_a_unit_that_does_its_own_dividing_is_followed(job, normalize):
+    reference = big_batch_run(job)
+    kind = type("Unit", (Divides,), {"_normalize_loss_for_gradient_accumulation": normalize})
+    train(kind(job), job.loader, max_epochs=1, callbacks=[adapter_for(job)])
+    assert_matches(job, reference)
+
+
+def test_a_way_to_divide_that_this_version_never_calls_changes_nothing(job):
+    class Ignored(Auto):
+        def _normalize_loss_for_gradient_accumulation(self, loss):
+            return loss
+
+    reference = big_batch_run(job)
+    train(Ignored(job), job.loader, max_epochs=1, callbacks=[adapter_for(job)])
+    assert_matches(job, reference)
+
+
+class Tested(Auto):
+    """Has the test phase of newer versions."""
+
+    __test__ = False
+
+    def get_next_test_batch(self, state, batches):
+        return next(batches)
+
+    def test_step(self, state, data):
+        return self.compute_loss(state, data)
+
+    def on_test_epoch_end(self, state):
+        pass
+
+    @torch.no_grad()
+    def test(self, loader, adapter):
+        state, batches = State(entry_point=EntryPoint.EVALUATE), iter(loader)
+        state.test_state = PhaseState(dataloader=loader)
+        adapter.on_test_start(state, self)
+        for _ in loader:
+            self.test_step(state, self.get_next_test_batch(state, batches))
+        self.on_test_epoch_end(state)
+        adapter.on_test_end(state, self)
+
+
+def test_a_test_is_watched_as_an_evaluation(job):
+    unit, adapter = Tested(job), adapter_for(job)
+    train(unit, job.loader, max_epochs=1, callbacks=[adapter])
+    unit.test(job.loader, adapter)
+    expected = plain_mean(job.model, joined(job.loader)).item()
+    assert job.rows[-1] == {"step": 3, "eval/loss": pytest.approx(expected)}
+    assert "test_step" not in vars(unit)
+    with pytest.raises(sw.EmptyDataloaderError, match="the eval loader"):
+        unit.test([], adapter)
 
 
 def test_callbacks_in_the_wrong_place(job):

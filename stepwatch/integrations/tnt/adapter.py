@@ -16,19 +16,23 @@ from stepwatch.core.callback import Callback
 from stepwatch.core.progress import Phase
 from stepwatch.integrations.adapter import Adapter, HostSink, packed, unpacked
 from stepwatch.integrations.host import Host, Plan, Position
+from stepwatch.integrations.tnt.loss import weigh_losses
 
 with needs_extra("tnt", "torchtnt", "pkg_resources"):
     from torchtnt.framework import callback as tnt
     from torchtnt.framework._unit_utils import _step_requires_iterator
     from torchtnt.framework.auto_unit import AutoUnit
+    from torchtnt.utils.distributed import get_world_size
 
 Result = TypeVar("Result")
 
 _ATTRIBUTE = "stepwatch"
+# Ours for each of TNT's. Only its newer versions have a test.
+_PHASES: dict[str, Phase] = {"train": "train", "eval": "eval", "test": "eval", "predict": "predict"}
 
 
 class TNTAdapter(Adapter, tnt.Callback):
-    """A TorchTNT callback that runs stepwatch callbacks in train, fit, evaluate and predict.
+    """A TorchTNT callback that runs stepwatch callbacks in train, fit, evaluate, test and predict.
 
     It attaches itself to the unit as `unit.stepwatch`, so that TNT's checkpoints hold its state.
     To resume, load them through `restore`.
@@ -53,7 +57,7 @@ class TNTAdapter(Adapter, tnt.Callback):
         if isinstance(sinks, list | tuple):
             sinks = [HostSink(sink.log_dict) if _is_logger(sink) else sink for sink in sinks]
         super().__init__(callbacks, sinks=sinks, **options)
-        self._iterators: dict[Phase, Iterator[Any]] = {}
+        self._iterators: dict[str, Iterator[Any]] = {}
 
     def restore(
         self, restore: Callable[..., Result], path: str, unit: Any, **options: Any
@@ -98,6 +102,9 @@ class TNTAdapter(Adapter, tnt.Callback):
     def on_eval_start(self, state: Any, unit: Any) -> None:
         self._begin_pass(state, unit, "eval")
 
+    def on_test_start(self, state: Any, unit: Any) -> None:
+        self._begin_pass(state, unit, "test")
+
     def on_predict_start(self, state: Any, unit: Any) -> None:
         self._begin_pass(state, unit, "predict")
 
@@ -105,8 +112,7 @@ class TNTAdapter(Adapter, tnt.Callback):
         if (run := self._host.state) and not run.progress.training:
             self._host.finish()
 
-    def on_predict_end(self, state: Any, unit: Any) -> None:
-        self._host.finish()
+    on_test_end = on_predict_end = on_eval_end
 
     def on_exception(self, state: Any, unit: Any, exc: BaseException) -> None:
         self._host.fail(exc)
@@ -128,6 +134,7 @@ class TNTAdapter(Adapter, tnt.Callback):
             optimizers,
             training=training,
             scaler=scaler,
+            world_size=get_world_size(),
             loggers=[HostSink(a.log_dict) for a in vars(unit).values() if _is_logger(a)],
             position=_position(unit),
         ).cleanup
@@ -135,8 +142,8 @@ class TNTAdapter(Adapter, tnt.Callback):
 
         # TNT's step hooks see no batch, and its savers may come before us at an epoch's end.
         wrap, before = partial(wrap_method, cleanup, unit), partial(before_method, cleanup, unit)
-        for phase in ("train", "eval", "predict"):
-            if getattr(state, f"{phase}_state") is not None:
+        for phase in _PHASES:
+            if getattr(state, f"{phase}_state", None) is not None:
                 before(f"get_next_{phase}_batch", partial(host.notify, "fetch"))
                 wrap(f"get_next_{phase}_batch", partial(_fail_on_interrupt, host))
                 wrap(f"{phase}_step", partial(_fail_on_interrupt, host, self._step, unit, phase))
@@ -144,24 +151,22 @@ class TNTAdapter(Adapter, tnt.Callback):
         if training and state.eval_state is not None:  # The unit's hook comes before ours.
             before("on_eval_start", partial(host.notify, "evaluation_setup"))
         if isinstance(unit, AutoUnit):
-            wrap("compute_loss", partial(_compute_loss, host, unit))
+            weigh_losses(cleanup, host, unit)
             before("_update_weights", host.gradients_ready)
 
-    def _begin_pass(self, state: Any, unit: Any, phase: Phase) -> None:
+    def _begin_pass(self, state: Any, unit: Any, phase: str) -> None:
         if not self._host.running:
             self._start(state, unit, training=False)
         # A pass that TNT will cut short before its first batch says nothing of the loader.
         if not state.should_stop and getattr(state, f"{phase}_state").max_steps_per_epoch != 0:
             self._in_pass(state, phase)
 
-    def _in_pass(self, state: Any, phase: Phase) -> None:
+    def _in_pass(self, state: Any, phase: str) -> None:
         """Begin the pass if need be: an epoch resumed in its middle gets no hook for that."""
-        if self._host.begin_pass(phase, getattr(state, f"{phase}_state").dataloader):
+        if self._host.begin_pass(_PHASES[phase], getattr(state, f"{phase}_state").dataloader):
             self._iterators.pop(phase, None)
 
-    def _step(
-        self, unit: Any, phase: Phase, step: Callable[..., Any], state: Any, data: Any
-    ) -> Any:
+    def _step(self, unit: Any, phase: str, step: Callable[..., Any], state: Any, data: Any) -> Any:
         self._in_pass(state, phase)
         host, batch = self._host, data
         if isinstance(data, Iterator) and _step_requires_iterator(step):
@@ -182,9 +187,9 @@ class TNTAdapter(Adapter, tnt.Callback):
         host.end_microbatch()
         return result
 
-    def _end_pass(self, phase: Phase, on_epoch_end: Callable[[Any], None], state: Any) -> None:
+    def _end_pass(self, phase: str, on_epoch_end: Callable[[Any], None], state: Any) -> None:
         on_epoch_end(state)
-        self._host.end_pass(phase)
+        self._host.end_pass(_PHASES[phase])
 
 
 def _position(unit: Any) -> Position | None:
@@ -216,16 +221,6 @@ def _steps_early(unit: Any) -> bool | None:
         return None
     count = unit.train_progress.num_steps_completed_in_epoch + 1
     return bool(unit._is_last_batch and count % unit.gradient_accumulation_steps)
-
-
-def _compute_loss(host: Host, unit: Any, compute: Callable[..., Any], *args: Any, **kw: Any) -> Any:
-    loss, outputs = compute(*args, **kw)
-    if host.state and host.state.phase != "train":
-        host.supply(outputs, loss)
-    elif loss.requires_grad:
-        host.supply(outputs)
-        loss = host.weigh(loss, unit.gradient_accumulation_steps)
-    return loss, outputs
 
 
 def _is_logger(candidate: Any) -> bool:

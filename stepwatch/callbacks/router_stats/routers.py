@@ -63,6 +63,10 @@ class RouterWatcher(RunScoped):
         self._scored_in_entry.clear()
         self._end_call()
 
+    def restart_step(self) -> None:
+        self._call = None
+        self._layers.take()
+
     def end_step(self) -> Layers:
         self._layers.update(missed=self._watches[SCORES].missed)
         return self._layers

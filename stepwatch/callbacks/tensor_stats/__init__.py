@@ -130,6 +130,8 @@ class TensorStats(Callback):
     def on_progress(self, state: State, event: Event) -> None:
         if event.name == "discard" and self._source == "output_grad":
             self._watcher.discard(event.detail)
+        elif event.name == "restart" and self._source not in PARAMETER_SOURCES:
+            self._accumulator.values.take()
 
     @early
     def on_gradients_ready(self, state: State) -> None:

@@ -113,6 +113,10 @@ class MicrobatchLoss(Callback):
     def on_progress(self, state: State, event: Event) -> None:
         if event.name == "late_loss":
             self._add_microbatch(state)
+        elif event.name == "discard" and self._before_step is not None:
+            loss = self._pass_loss
+            now = torch.stack([loss.total, loss.weight])
+            loss.total, loss.weight = torch.where(event.detail, self._before_step, now)
 
     @late
     def on_train_step_end(self, state: State) -> None:
@@ -132,7 +136,7 @@ class MicrobatchLoss(Callback):
     def _add_microbatch(self, state: State) -> None:
         microbatch, loss = state.progress.microbatch, self._pass_loss
         if microbatch is not None and microbatch.entry is not None:
-            if state.progress.may_skip and self._before_step is None and state.phase == "train":
+            if self._before_step is None and state.phase == "train" and not state.graph.active:
                 self._before_step = torch.stack([loss.total, loss.weight])
             fields = microbatch.entry.unbind()
             loss.update(fields[TOTAL], fields[DIVISOR])

@@ -44,6 +44,7 @@ class Microbatch:
         marks: How many calls such a walk may find.
         begun: Whether a backward pass or a `sw.record` has been seen.
         backward: Whether a backward pass has.
+        failed: Whether it was given up after an error, with no backward pass since.
     """
 
     batch: Any
@@ -57,7 +58,13 @@ class Microbatch:
     marks: int = 0
     begun: bool = False
     backward: bool = False
+    failed: bool = False
     ended: bool = False
+
+    def forget(self) -> None:
+        """Drop the results of an attempt that failed."""
+        self.outputs = self.recorded_loss = self.entry = None
+        self.calls, self.backward, self.failed = [], False, True
 
     @property
     def used(self) -> bool:

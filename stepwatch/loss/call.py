@@ -53,7 +53,7 @@ class Call:
         self.counted = False
 
     def mean(self) -> Tensor:
-        return self._unless_empty(self.total / self.weight)
+        return self._unless_empty(self.total / self.divisor)
 
     def derivative(self, gradient: Tensor) -> Tensor:
         """Pass a gradient back through `total / weight`, and nothing more."""

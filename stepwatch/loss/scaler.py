@@ -70,6 +70,7 @@ class LossScaler:
         self._last_task = -1
         self._returned: Call | None = None  # The host's loss, while its backward pass is awaited.
         self._calls_in_returned = 0
+        self._last_counted: Call | None = None
         weighted.scalers.append(self)
         cleanup.callback(weighted.scalers.remove, self)
 
@@ -167,6 +168,8 @@ class LossScaler:
         if returned is not None and returned.counted != bool(self._calls_in_returned):
             raise RuntimeError(misuse.NOT_IN_RETURNED if returned.counted else misuse.NOT_WEIGHED)
         calls, microbatch.calls = microbatch.calls, []
+        if microbatch.failed:  # A step function may still have returned the loss.
+            return
         loss, training = microbatch.recorded_loss, self._progress.phase == "train"
         if not training and calls:
             if loss is not None and len(calls) == 1:
@@ -222,7 +225,20 @@ class LossScaler:
 
     def start_window(self) -> None:
         self.window.zero_()
-        self.kinds, self.correction = frozenset(), None
+        self.kinds, self.correction, self._last_counted = frozenset(), None, None
+
+    def restart_window(self) -> None:
+        """Forget the step so far. A pass that failed may be tried again on the same graph."""
+        if self._last_counted is not None:
+            self._last_counted.counted = False
+        self._calls_in_returned = 0
+        self.start_window()
+
+    def discard(self, discarded: Tensor) -> None:
+        """If that is true, the backward passes so far are no part of the step."""
+        self.window.masked_fill_(discarded, 0.0)
+        if (microbatch := self._progress.microbatch) and microbatch.entry is not None:
+            microbatch.entry = microbatch.entry.masked_fill(discarded, 0.0)
 
     @property
     def weighted(self) -> bool:
@@ -275,7 +291,7 @@ class LossScaler:
         microbatch = self._progress.microbatch
         if call.counted or microbatch is None:
             return
-        call.counted = True
+        call.counted, self._last_counted = True, call
         if self.scaling is not None:
             call.incoming.copy_(on_wide_device(gradient))
             if (scale := self._loss_scale()) is not None:

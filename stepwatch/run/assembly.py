@@ -83,6 +83,8 @@ class Assembly(StepEvents):
         self.loss = LossScaler(*step, self.grad_scaler, cleanup, self.warn_once, *listeners)
         self.tracker: GradientTracker = GradientTracker(self, *step, self.loss, self.grad_scaler)
         self.tracker.attach(cleanup)
+        if settings.callbacks and progress.training:
+            self.tracker.failed_backward.watch(cleanup)
         outputs_are_read = bool(callbacks.readers("outputs", "on_microbatch_end"))
         self.results = Results(progress, self.loss, outputs_are_read, leave_evaluation, notify)
         self.delivery = Delivery(progress, capture, self.model, settings.graphs, self.warn_once)

@@ -24,6 +24,7 @@ from stepwatch.loss import misuse
 from stepwatch.loss.grad_scaler import Scaler
 from stepwatch.loss.scaler import LossScaler
 from stepwatch.run import active
+from stepwatch.run.failed_backward import FailedBackward, gradients_are_zero
 from stepwatch.run.setup import refuse_unsupported
 
 _SENTINELS = 4
@@ -37,6 +38,8 @@ class StepEvents(Protocol):
     def on_backward(self) -> None: ...
 
     def on_discard(self, discarded: Tensor) -> None: ...
+
+    def restart_step(self) -> None: ...
 
     def gradients_ready(self, *, announced: bool) -> None: ...
 
@@ -63,6 +66,8 @@ class GradientTracker:
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._after_backward: dict[Tensor, tuple[int, int]] = {}
         self._changed_before_unscale = self._left_unstepped = False
+        step = self._progress, self._capture, self._inventory
+        self.failed_backward = FailedBackward(*step, self._events.restart_step)
 
     def attach(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(self._optimizer_hooks)
@@ -101,25 +106,30 @@ class GradientTracker:
         """Hear from the loss that a backward pass begins, before it has changed any gradient."""
         if self._progress.last_backward == backward_id():
             return
-        earlier = list(islice(self._after_backward.items(), _SENTINELS))
-        # FSDP1 moves gradients aside during each forward pass.
-        if earlier and not self._inventory.flattened:
-            gradients = [g for p, _ in earlier if (g := self._inventory.gradient_of(p)) is not None]
+        self.failed_backward.require_zeroed()  # A graph's replay does not enter autograd.
+        if earlier := self._sample():
+            gradients = [g for p in earlier if (g := self._inventory.gradient_of(p)) is not None]
             if self._left_unstepped:
                 if gradients and self._loss.scaling is not None:
                     self._loss.audit.see_carried_gradients(_any_nonzero(gradients))
-            elif not self._progress.ready and all(_fingerprint(p) != seen for p, seen in earlier):
+            elif not self._progress.ready and self._all_changed(earlier):
                 # A zero_grad() with no step: the weight so far no longer stands behind anything.
                 discarded = torch.ones((), dtype=torch.bool, device=self._capture.device)
                 if gradients:
                     discarded = ~_any_nonzero(gradients).to(self._capture.device)
-                self._loss.window.masked_fill_(discarded, 0.0)
                 self._events.on_discard(discarded)
         self._left_unstepped = False
         self._on_gradient()
 
+    def were_zeroed(self) -> bool:
+        """Whether what the step's backward passes left is gone. It may read from the device."""
+        if self._left_unstepped or self._progress.ready or not (earlier := self._sample()):
+            return False
+        return self._all_changed(earlier) and gradients_are_zero(self._inventory)
+
     def finalize(self, *, announced: bool, read: bool) -> None:
         """Check and unscale the step's gradients."""
+        self.failed_backward.require_zeroed()
         self._inventory.follow_optimizers(may_survey=not self._capture.armed)
         step = self._progress.steps + 1
         if self._changed_before_unscale or self._changed():
@@ -188,6 +198,14 @@ class GradientTracker:
     @compiled_only_inline
     def _remember(self) -> None:
         self._after_backward = {p: _fingerprint(p) for p in self._hooks if p.grad is not None}
+
+    def _sample(self) -> list[Tensor]:
+        """Return a few of the parameters that the last backward pass left with a gradient."""
+        # FSDP1 moves gradients aside during each forward pass.
+        return [] if self._inventory.flattened else list(islice(self._after_backward, _SENTINELS))
+
+    def _all_changed(self, parameters: list[Tensor]) -> bool:
+        return all(_fingerprint(p) != self._after_backward[p] for p in parameters)
 
     def _changed(self) -> bool:
         return any(

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepwatch.core.progress import Microbatch, Pass, Phase
@@ -88,11 +89,14 @@ class Run(Assembly):
         if microbatch is None or microbatch.ended:
             return
         self.results.collect_record()
+        # An error in the forward pass shows only by the zero_grad() of whoever caught it.
+        if not microbatch.backward and self.progress.measuring and self.tracker.were_zeroed():
+            self.restart_step()
         self.progress.passes[-1].leaves_traces |= microbatch.used
         microbatch.ended = True
         self.delivery.set_gates()
         self.loss.close_microbatch(microbatch)
-        self.dispatcher.call("on_microbatch_end", self._row)
+        self.dispatcher.call("on_microbatch_end", self._row, managed=not microbatch.failed)
         self.metric_states.catch_up()
 
     def on_backward(self) -> None:
@@ -114,8 +118,24 @@ class Run(Assembly):
             self.progress.passes[-1].microbatch = microbatch = Microbatch(microbatch.batch)
             self.progress.microbatches += 1
         microbatch.begun = microbatch.backward = True
+        microbatch.failed = False
+
+    def restart_step(self) -> None:
+        """Forget all of the step so far. The microbatch counts only if it is tried again."""
+        if (microbatch := self.progress.microbatch) is not None:
+            microbatch.forget()
+        active.take_recorded()
+        self.tracker.resume([], after_backward=False)
+        for queue in self.capture.queues:
+            queue.clear()
+        self.loss.restart_window()
+        self.taps.begin_microbatch()
+        self.step_row.take(self.progress.steps + 1)
+        self.on_discard(torch.ones((), dtype=torch.bool, device=self.device))
+        self.dispatcher.notify("restart")
 
     def on_discard(self, discarded: Tensor) -> None:
+        self.loss.discard(discarded)
         self.watchers.discard(discarded)
         self.dispatcher.notify("discard", discarded)
 

@@ -135,6 +135,40 @@ def test_a_loss_around_zero_does_not_stop(shape, length):
     assert (len(rows), error) == (length, None)
 
 
+TOWARDS_ZERO = {
+    "slowly": lambda t, n: -np.exp(-t / 200) * (1 + 0.1 * n),
+    "at once": lambda t, n: -np.exp(-t / 5),
+    "after a warm-up": lambda t, n: -np.exp(-np.maximum(t - 50, 0) / 20) + 0.02 * n,
+    "after a plateau": lambda t, n: -1 / (1 + np.exp((t - 300) / 20)) + 0.02 * n,
+    "after a slight dip": lambda t, n: -np.exp(-abs(t - 30) / 300) + 0.02 * n,
+}
+
+
+@pytest.mark.parametrize("shape", TOWARDS_ZERO.values(), ids=TOWARDS_ZERO)
+def test_a_negative_loss_that_climbs_towards_zero_does_not_stop(shape):
+    for seed, length in enumerate([800, 60]):
+        rows, error = replay(curve(shape, length, seed))
+        assert (len(rows), error) == (length, None)
+
+
+def test_a_policy_that_learns_to_avoid_costs_does_not_stop():
+    torch.manual_seed(0)
+    policy, sink = torch.nn.Linear(3, 3), sw.MemorySink()
+    optimizer, callbacks = torch.optim.Adam(policy.parameters(), 0.02), [sw.MicrobatchLoss()]
+    loop = LoopAdapter(
+        [*callbacks, sw.SpikeGuard()], model=policy, optimizer=optimizer, sinks=[sink]
+    )
+    with loop:
+        for cues in loop.epoch(torch.randn(400, 256, 3)):
+            choices = torch.distributions.Categorical(logits=policy(cues))
+            chosen = choices.sample()
+            costs = (chosen != cues.argmax(1)) * choices.log_prob(chosen)
+            sw.weighted_loss(costs.sum(), len(cues)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert sink.rows[0]["train/loss"] < 2 * sink.rows[399]["train/loss"] < 0
+
+
 def nll(t, n):
     """Falls from 3 to -2."""
     return -2 + 5 * np.exp(-t / 100) + 0.05 * n
@@ -146,6 +180,15 @@ DIVERGING = {
     "slow climb": (lambda t, n: 3 + 0.05 * n + np.maximum(t - 500, 0) / 200, 900, 600, 800),
     "wild": (lambda t, n: np.where(t < 400, falling(t), np.exp(5 + 2 * n)), 600, 450, 500),
     "negative": (lambda t, n: -5 + 0.1 * n + 8 * (t >= 50), 100, 55, 75),
+    "leaps, and stays below 0": (lambda t, n: -5 + 0.3 * n + 4 * (t >= 300), 400, 350, 400),
+    "falls below 0, and climbs back": (
+        lambda t, n: -0.9 + 0.8 * np.exp(-t / 50) + 0.02 * n + np.clip((t - 300) / 150, 0, 0.8),
+        700,
+        350,
+        680,
+    ),
+    "climbs through 0": (lambda t, n: t / 100 - 1 + 0.05 * n, 300, 100, 200),
+    "nears 0, then jumps": (lambda t, n: -np.exp(-t / 99) + 0.02 * n + (t > 400), 600, 450, 500),
     "tiny": (lambda t, n: 1e-12 * (1 + 0.1 * n + 9 * (t >= 50)), 100, 55, 75),
     "explodes from the start": (lambda t, n: 1.2**t, 100, 20, 30),
     "climbs from the start": (lambda t, n: 2 + 0.2 * t + 0.1 * n, 100, 20, 60),

@@ -11,7 +11,7 @@ SHORTEST_SPAN = 10
 
 _FEWEST_FOR_A_SPIKE = 20
 _ROUNDING = 1e-6  # Of a flat curve, whose standard deviation says nothing.
-_NOISE_WIDTHS = 4.0
+_NOISE_WIDTHS, _DIP_WIDTHS = 4.0, 2.0
 _LEAST_SHARE_OF_FALL, _MOST_SHARE_OF_FALL = 0.01, 0.1
 _TIMES_THE_FIRST = 4.0
 _WANDER_WIDTHS, _WANDER_DEPTHS = 3.0, 5.0
@@ -69,7 +69,8 @@ class Divergence:
     that from before the rise, or a blow-up would excuse the plateau that it settles on.
 
     A series that rises at once has no such stretch, and is compared with its first value. One that
-    begins with both signs has no level to take a share of, and may wander around 0.
+    begins with both signs has no level to take a share of, and may wander around 0. One that begins
+    below 0 and never falls, as a policy's loss with costs, may climb up to 0.
     """
 
     def __init__(self, window: int, patience: int, tolerance: float) -> None:
@@ -140,9 +141,14 @@ class Divergence:
         if min(start) < 0 < max(start) and _is_wandering(floor, best, earlier, caution):
             return None
         noise = _noise(earlier, lag=min(span, len(earlier) // 4))
+        level, first = float(_median(recent)), float(_median(_array(start)))
+        margin = max(self._tolerance * abs(first), _DIP_WIDTHS * noise)
+        has_fallen, has_climbed = best < first - margin, best > first + margin
+        if first < 0 and not has_fallen and (has_climbed or not _is_leap(values, best, level)):
+            rise = min(rise, floor)  # Only what is above 0 counts.
         if rise <= _NOISE_WIDTHS * noise * math.sqrt(caution):
             return None
-        return Rise(span, float(_median(recent)), best)
+        return Rise(span, level, best)
 
     def _is_falling_back(self, rise: Rise) -> bool:
         recent = _array(self._values)[-rise.span :]
@@ -179,6 +185,13 @@ def _is_wandering(value: float, best: float, earlier: np.ndarray, caution: float
     usual = value - best <= _WANDER_WIDTHS * math.sqrt(caution) * (high - low)
     # A climb widens the quartiles as it goes, but not the depth below 0.
     return bool(usual and value <= _WANDER_DEPTHS * caution * -lowest)
+
+
+def _is_leap(values: np.ndarray, best: float, level: float) -> bool:
+    """Whether the values stayed near `best` for a while, and then had no stretch on the way up."""
+    stretches = _median(values[len(values) % SHORTEST_SPAN :].reshape(-1, SHORTEST_SPAN))
+    last_low = max(np.flatnonzero(stretches < 0.75 * best + 0.25 * level), default=0)
+    return bool(last_low and (stretches[last_low + 1 :] >= 0.25 * best + 0.75 * level).all())
 
 
 def _array(values: Iterable[float]) -> np.ndarray:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepwatch.callbacks.excused import without_excused
+from stepwatch.callbacks.missing_keys import LOSS, MissingKeys
 from stepwatch.callbacks.spike_guard.curves import SHORTEST_SPAN, Divergence, Rise, Spikes
 from stepwatch.core.arguments import as_names, positive
 from stepwatch.core.callback import Callback, Declaration
-from stepwatch.core.errors import GuardError, listed, warn
+from stepwatch.core.errors import GuardError, warn
 from stepwatch.core.hooks import early, hook, late
+from stepwatch.core.progress import Event
 from stepwatch.core.schedule import at_least_one
-from stepwatch.core.state import Row, State
-
-_LOSS = "train/loss"
+from stepwatch.core.state import Row, State, drop_at_end
 
 
 class DivergenceError(GuardError):
@@ -54,7 +54,7 @@ class SpikeGuard(Callback):
         self,
         keys: str | Sequence[str] = (),
         *,
-        stop_on: str | Sequence[str] = _LOSS,
+        stop_on: str | Sequence[str] = LOSS,
         window: int = 1000,
         sigmas: float = 7.0,
         patience: int = 100,
@@ -62,7 +62,7 @@ class SpikeGuard(Callback):
     ) -> None:
         super().__init__()
         self._stop_on = as_names("stop_on", stop_on)
-        self._keys = sorted({_LOSS, *as_names("keys", keys), *self._stop_on})
+        self._keys = sorted({LOSS, *as_names("keys", keys), *self._stop_on})
         self._window = at_least_one("window", window, SHORTEST_SPAN)
         self._patience = at_least_one("patience", patience, SHORTEST_SPAN)
         self._sigmas = positive("sigmas", sigmas)
@@ -92,6 +92,12 @@ class SpikeGuard(Callback):
     @early
     def on_run_start(self, state: State) -> None:
         self._forget()
+        self._missing = MissingKeys(self, state, self._keys)
+        drop_at_end(state, self, "_missing")
+
+    @early
+    def on_progress(self, state: State, event: Event) -> None:
+        self._missing.see_event(event)
 
     def _forget(self) -> None:
         self._spikes = {key: Spikes(self._window, self._sigmas) for key in self._keys}
@@ -109,6 +115,7 @@ class SpikeGuard(Callback):
 
     @hook(priority=2, managed=False)  # After a guard that knows a cause.
     def on_report(self, state: State, rows: list[Row]) -> None:
+        self._missing.see_rows(rows)
         errors = [
             _diverged(key, rise, int(row["step"]))
             for row in (without_excused(state, row) for row in rows)
@@ -126,11 +133,9 @@ class SpikeGuard(Callback):
             if rise := divergence.at_end():
                 raise _diverged(key, rise, state.progress.steps)
         unseen = [key for key, spikes in self._spikes.items() if not spikes.count]
-        if unseen and state.ranks.rank == 0:
-            warn(
-                f"SpikeGuard never saw a finite value of {listed(unseen)}. Check the spelling, and "
-                f"that a callback logs it: {_LOSS} comes from MicrobatchLoss."
-            )
+        for key in unseen if state.ranks.rank == 0 else ():
+            if key not in self._missing.warned:
+                warn(f"SpikeGuard never saw a finite value of {key}. {self._missing.cause(key)}")
 
 
 def _diverged(key: str, rise: Rise, step: int) -> DivergenceError:

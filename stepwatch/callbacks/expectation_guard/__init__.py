@@ -1,6 +1,5 @@
 """Fails a run that did not do what a CI job expects of it."""
 
-import difflib
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,10 +8,12 @@ from typing import Any
 
 from stepwatch.callbacks.excused import without_excused
 from stepwatch.callbacks.expectation_guard.updates import Updates
+from stepwatch.callbacks.missing_keys import MissingKeys
 from stepwatch.core.arguments import as_names, flag
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, listed, warn
 from stepwatch.core.hooks import early, hook, late
+from stepwatch.core.progress import Event
 from stepwatch.core.schedule import at_least_one
 from stepwatch.core.state import Row, State, drop_at_end
 
@@ -21,9 +22,6 @@ Bounds = tuple[float | None, float | None]
 _NO_OPTIMIZER = "no optimizer holds {}. Make the optimizer after the last change to the model."
 _NO_GRADIENT = (
     "{} never got a gradient. Look for a detach(), a no_grad() or a module that is not called."
-)
-_NEVER_LOGGED = (
-    "{} never appeared in a row. Check that a callback logs it. The nearest keys are: {}."
 )
 _BASELINE = (
     "That is no failure, since this evaluation at step 0 is taken for a baseline before training. "
@@ -115,9 +113,13 @@ class ExpectationGuard(Callback):
         self._last, self._reached = {}, set()
         self._updated, self._idle_steps = False, 0
         self._updates = Updates(state)
-        drop_at_end(state, self, "_updates")
-        self._keys_seen: set[str] = set()
+        self._missing = MissingKeys(self, state, [*self._bounds["stays"], *self._bounds["ends"]])
+        drop_at_end(state, self, "_updates", "_missing")
         self._phases: set[str] = set()
+
+    @early
+    def on_progress(self, state: State, event: Event) -> None:
+        self._missing.see_event(event)
 
     @early
     def on_epoch_start(self, state: State) -> None:
@@ -147,8 +149,8 @@ class ExpectationGuard(Callback):
     @hook(priority=2, managed=False)  # After a guard that knows a cause.
     def on_report(self, state: State, rows: list[Row]) -> None:
         errors = []
+        self._missing.see_rows(rows)
         for row in (without_excused(state, row) for row in rows):
-            self._keys_seen.update(row)
             self._last |= {k: row[k] for keys in self._bounds.values() for k in keys if k in row}
             errors += [
                 _out_of_bounds("stays", key, row[key], bounds, int(row["step"]))
@@ -220,8 +222,7 @@ class ExpectationGuard(Callback):
                         yield _out_of_bounds(kind, key, self._last[key], bounds, state.step)
                 # A run that only evaluates cannot have the keys of training.
                 elif state.progress.training or key.partition("/")[0] in self._phases:
-                    near = difflib.get_close_matches(key, sorted(self._keys_seen - {"step"}), 3, 0)
-                    message = _NEVER_LOGGED.format(key, listed(near) or "(none)")
+                    message = f"{key} never appeared in a row. {self._missing.cause(key)}"
                     yield ExpectationError(message, **_details(kind, key, None, bounds))
 
     def _missed_gradients(self, state: State) -> Iterator[ExpectationError]:

@@ -6,14 +6,22 @@ import torch
 from torch import Tensor
 
 from stepwatch.compat.metrics import defaults_of
+from stepwatch.compat.trees import tensors_in
 from stepwatch.core.callback import Callback, Declaration
+from stepwatch.core.errors import name_loader
 from stepwatch.core.hooks import early, late
-from stepwatch.core.progress import DIVISOR, FIELDS, TOTAL, WEIGHT, Event
+from stepwatch.core.progress import DIVISOR, FIELDS, TOTAL, WEIGHT, Event, length_of
 from stepwatch.core.state import Row, State
 from stepwatch.distributed.topology import Topology
 from stepwatch.loss.scaler import Scaling
 from stepwatch.metrics import RatioOfSums, StepAccumulator, reductions
 from stepwatch.metrics.accumulator import Partial, Partials
+
+_SIZE_UNKNOWN = (
+    "The loss of the {loader} is a plain mean, and MicrobatchLoss cannot tell a batch's size: "
+    "its tensors have no first dimension in common. Such a batch weighs 1, so eval/loss depends "
+    "on the batch size. Make the loss with sw.weighted_loss(total, count)."
+)
 
 
 class StepLoss(StepAccumulator):
@@ -62,8 +70,8 @@ class StepLoss(StepAccumulator):
 class MicrobatchLoss(Callback):
     """Makes each step's gradient and logged loss those of the joined batch of all ranks.
 
-    That takes a loss from `weighted_loss`. A plain mean keeps the host's gradients, weighs 1, and
-    is logged undivided.
+    That takes a loss from `weighted_loss`. A plain mean keeps the host's gradients, and is logged
+    undivided. It weighs 1 in training, and its batch's size in evaluation.
 
     | Key | Value |
     |---|---|
@@ -139,4 +147,17 @@ class MicrobatchLoss(Callback):
             if self._before_step is None and state.phase == "train" and not state.graph.active:
                 self._before_step = torch.stack([loss.total, loss.weight])
             fields = microbatch.entry.unbind()
-            loss.update(fields[TOTAL], fields[DIVISOR])
+            if not (microbatch.plain and state.phase == "eval"):
+                loss.update(fields[TOTAL], fields[DIVISOR])
+            elif size := self._batch_size(state):
+                loss.update(fields[TOTAL] * size, size)
+
+    def _batch_size(self, state: State) -> int:
+        current = state.progress.passes[-1]
+        sizes = {tensor.size(0) for tensor in tensors_in(state.batch) if tensor.ndim}
+        if len(sizes) == 1:
+            return sizes.pop()
+        if state.ranks.size > 1 or length_of(current.loader) != 1:
+            loader = name_loader(current.phase, current.name)
+            state.warn_once(_SIZE_UNKNOWN.format(loader=loader), topic="batch size")
+        return 1

@@ -40,6 +40,7 @@ class Microbatch:
         recorded_loss: What `sw.record` or the host gave as its mean loss.
         loss_is_guess: Whether that is a bare returned scalar, which could be anything.
         entry: Its share of the loss sums, once that is known.
+        plain: Whether that is from a plain mean, which says nothing of its weight.
         calls: Calls of `weighted_loss` that no walk over the autograd graph can find.
         marks: How many calls such a walk may find.
         begun: Whether a backward pass or a `sw.record` has been seen.
@@ -53,6 +54,7 @@ class Microbatch:
     recorded_loss: Tensor | None = None
     loss_is_guess: bool = False
     entry: Tensor | None = None
+    plain: bool = False
     dtype: torch.dtype = torch.float32
     calls: list[Any] = field(default_factory=list)
     marks: int = 0

@@ -39,6 +39,11 @@ OUTSIDE_EPOCH = (
     "nor logged. In a plain loop, take each batch from loop.epoch(loader) when it is due: "
     "anything that reads ahead belongs inside, around the loader."
 )
+STEP_OUTSIDE_EPOCH = (
+    "An optimizer step is being taken outside any epoch, where no callback sees it: nothing is "
+    "logged, and the guards have nothing to watch. In a plain loop, take the batches from "
+    "loop.epoch(loader), which may be any iterable, such as range(steps)."
+)
 UNANNOUNCED_CAPTURE = (
     "A CUDA graph is being captured without stepwatch's knowledge, so its replays would log stale "
     "values. Use loop.graphed(step), or loop.graph_region() around a capture of your own."
@@ -69,6 +74,13 @@ OTHER_SCALAR = (
 UNKNOWN_SCALER = (
     "The optimizer is stepped by a GradScaler that stepwatch was not given, so it cannot unscale "
     "the gradients. Pass it to the adapter as scaler=."
+)
+INJECTED = (
+    "{function} seems to inject a loss of its own in the backward pass. With weighted_loss, that "
+    "term's gradient gets a wrong scale, which changes from step to step. To keep its weight, "
+    "have the model return the term, and put it into the total: "
+    "weighted_loss(total + 0.01 * aux * weight, weight). Or keep the host's gradients: use a "
+    "plain mean loss, and under Hugging Face leave out MicrobatchLoss."
 )
 _OTHER_VALUE = (
     "backward() was called on another value than a compiled weighted_loss returned. If a term was "

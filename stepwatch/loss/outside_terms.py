@@ -18,6 +18,7 @@ from stepwatch.compat.patches import wrap_method
 from stepwatch.distributed.gradient_source import stored_values
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.loss.call import quotient
+from stepwatch.loss.injected_terms import watch_for_injection
 from stepwatch.loss.misuse import Audit
 from stepwatch.loss.weighted import is_call
 
@@ -25,11 +26,16 @@ _ROUNDINGS = 8
 
 
 class OutsideTerms:
-    """Tells the audit when a backward pass starts from more than a call's result."""
+    """Tells the audit when a backward pass starts from more than a call's result.
+
+    Attributes:
+        on_injection: While it is set, it is told of what injects a loss into a pass.
+    """
 
     def __init__(self, audit: Audit, inventory: Inventory, is_awaited: Callable[[], bool]) -> None:
         self._audit, self._inventory, self._is_awaited = audit, inventory, is_awaited
         self._start: tuple[Tensor, Tensor] | None = None  # The pass's loss, and its gradient.
+        self.on_injection: Callable[[str], None] | None = None
 
     def watch(self, cleanup: ExitStack) -> None:
         """Look at every backward pass until the run ends."""
@@ -59,6 +65,8 @@ class OutsideTerms:
         undo = ExitStack()
         undo.callback(setattr, self, "_start", self._start)
         self._start = None
+        if self.on_injection is not None:
+            watch_for_injection(undo, roots, self.on_injection)
         # Further roots come with gradients of their own, which may well have their weight already.
         if len(roots) == 1 and isinstance(loss := roots[0], Tensor) and loss.numel() == 1:
             self._start = loss, seeds[0]

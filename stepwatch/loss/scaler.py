@@ -78,6 +78,7 @@ class LossScaler:
         """From now on, give each step the gradient of the joined batch."""
         self.scaling = scaling
         self.outside_terms.watch(self._cleanup)
+        self.outside_terms.on_injection = self._warn_of_injection
         if self._size > 1:
             self._pipelining.listen()
 
@@ -133,6 +134,10 @@ class LossScaler:
         microbatch = self._progress.microbatch
         return microbatch is not None and microbatch.marks > 0 and self._returned is None
 
+    def _warn_of_injection(self, function: str) -> None:
+        if self.corrects:
+            self._warn(misuse.INJECTED.format(function=function))
+
     def through_call(self, call: Call, gradient: Tensor) -> Tensor:
         """Return the gradient of a call's total."""
         if self._returned is not None:
@@ -160,7 +165,7 @@ class LossScaler:
         if self.scaling is None:
             return gradient
         weight = call.weight if self.scaling == "weight" else self._one
-        return gradient * call.like_loss(weight * divisor / self._reference)
+        return gradient * call.like_loss(weight.to(self._device) * divisor / self._reference)
 
     def close_microbatch(self, microbatch: Microbatch) -> None:
         """Settle the microbatch's entry, which stays `None` if it has no loss."""
@@ -182,6 +187,7 @@ class LossScaler:
         elif microbatch.entry is None and loss is not None:
             total = widen(loss).to(self._device)
             microbatch.entry = torch.stack([total, self._one, self._one, self._one])
+            microbatch.plain = True
             if training:
                 self.window.add_(microbatch.entry)
                 self.kinds |= {"plain"}
@@ -202,6 +208,8 @@ class LossScaler:
             if self.weighted and is_split:
                 self._warn(misuse.NO_MICROBATCH_LOSS)
             return
+        if self.kinds:  # Finding one takes a walk over the whole graph, so only one step looks.
+            self.outside_terms.on_injection = None
         if not self.weighted and self._size == 1:
             return
         total = self._divisor
@@ -281,7 +289,7 @@ class LossScaler:
         if not self._progress.passes:
             if self._progress.microbatches and self.scaling:
                 raise RuntimeError(misuse.OUTSIDE_EPOCH)
-            self._warn(misuse.OUTSIDE_EPOCH)
+            self._warn(misuse.OUTSIDE_EPOCH, topic="outside any epoch")
             return False
         return True
 
@@ -295,7 +303,7 @@ class LossScaler:
         if self.scaling is not None:
             call.incoming.copy_(on_wide_device(gradient))
             if (scale := self._loss_scale()) is not None:
-                call.incoming.div_(scale)
+                call.incoming.div_(scale.to(call.entry.device))
         if self.scaling == "microbatch":
             call.total.copy_(call.mean())
             call.divisor.fill_(1.0)

@@ -141,6 +141,10 @@ class Run(Assembly):
 
     def gradients_ready(self, *, announced: bool = True) -> None:
         self.end_abandoned(training_too=False)
+        unwatched = not (self.progress.passes or self.progress.microbatches)
+        # Loading an optimizer's state may step it too, but follows no backward pass.
+        if unwatched and self.tracker.accumulated and self.settings.callbacks:
+            self.warn_once(misuse.STEP_OUTSIDE_EPOCH, topic="outside any epoch")
         if self.progress.ready or self.progress.phase != "train" or not self.progress.microbatches:
             return
         self.end_microbatch()

@@ -8,6 +8,7 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import stepwatch as sw
+from stepwatch.integrations.loop import LoopAdapter
 from tests.support.hosts import AUTOMATIC_HOSTS, run
 from tests.support.jobs import (
     Job,
@@ -18,7 +19,9 @@ from tests.support.jobs import (
     make_model,
     plain_mean,
     total_and_weight,
+    weighted,
 )
+from tests.support.loops import warned
 from tests.support.ranks import on_ranks
 
 UNEVEN = [2, 30, 5, 11, 7, 1, 19, 3, 4, 9]
@@ -107,11 +110,38 @@ def test_the_epoch_loss_weighs_every_row_alike(host):
     assert job.column("train/epoch_loss") == pytest.approx([expected] * 2, rel=1e-12)
 
 
+@pytest.mark.parametrize("loss", [weighted, plain_mean])
 @pytest.mark.parametrize("rows", [1, 4, 13])
-def test_the_evaluation_loss_does_not_depend_on_the_batch_size(host, rows):
+def test_the_evaluation_loss_does_not_depend_on_the_batch_size(host, rows, loss):
     (held_out,) = make_batches([13], seed=5)
-    job = run(host, Job(make_batches([3, 4]), eval_loader=split(held_out, rows)))
+    job = run(host, Job(make_batches([3, 4]), loss=loss, eval_loader=split(held_out, rows)))
     assert job.column("eval/loss") == [pytest.approx(plain_mean(job.model, held_out).item())]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "sizes", "expected", "warnings"),
+    [
+        (lambda x: x, [3, 1], 2, 0),
+        (lambda x: ({"x": x, "epoch": torch.tensor(1)}, ["name"], x[:, 0]), [3, 1, 0], 2, 0),
+        (lambda x: (x, torch.ones(7)), [3, 1], 3, 1),
+        (lambda x: x.tolist(), [3, 1], 3, 1),
+        (lambda x: x.tolist(), [3], 1, 0),
+    ],
+    ids=["tensor", "nested", "ambiguous", "no tensor", "one batch"],
+)
+def test_a_plain_mean_weighs_its_batchs_size_or_warns_once(wrap, sizes, expected, warnings):
+    batches = [torch.full((size, 2), 5.0 if size == 1 else 1.0) for size in sizes]
+    sink = sw.MemorySink()
+
+    def evaluate():
+        with LoopAdapter(model=make_model(), sinks=[sink]) as loop:
+            for _ in range(2):
+                for i, _ in enumerate(loop.epoch(list(map(wrap, batches)), "eval")):
+                    sw.record(loss=batches[i].mean())
+
+    _, said = warned(evaluate)
+    assert [row["eval/loss"] for row in sink.rows] == [expected] * 2
+    assert ["cannot tell a batch's size" in message for message in said] == [True] * warnings
 
 
 def test_microbatch_scaling_averages_the_means_that_really_ran(host):
@@ -237,6 +267,10 @@ def _cases_on_two_ranks(rank, host):
         assert_matches(run(host, job), reference)
         expected = plain_mean(job.model, joined(held_out)).item()
         assert job.column("eval/loss")[-1] == pytest.approx(expected)
+
+    plain = run(host, Job(batches[:1], loss=plain_mean, eval_loader=held_out[rank::2]))
+    expected = plain_mean(plain.model, joined(held_out)).item()
+    assert plain.column("eval/loss") == [pytest.approx(expected)]
 
     half = _half_precision_job([2, 3000, 40, 2000], scale=256.0)
     reference = big_batch_run(half)

@@ -24,6 +24,7 @@ from tests.support.jobs import (
     total_and_weight,
     weighted,
 )
+from tests.support.loops import warned
 from tests.support.ranks import on_ranks
 
 SIZES = [2, 30, 5, 11, 7]
@@ -296,6 +297,21 @@ def test_training_on_the_raw_loader_is_loud(job):
     ):
         weighted(job.model, job.loader[0]).backward()
         step(optimizer)
+
+
+@pytest.mark.parametrize("loss", [weighted, plain_mean])
+def test_guards_with_no_epoch_say_so_once_at_the_first_step(job, loss):
+    job.callbacks = [sw.NonFiniteGuard()]
+
+    def train():
+        loss(job.model, job.loader[0]).backward()
+        optimizer.step()
+
+    with looping(job) as (_, optimizer):
+        assert warned(optimizer.step)[1] == []  # As torch does to load its state.
+        (message,) = warned(train)[1]
+        assert "outside any epoch" in message and "loop.epoch(loader)" in message
+        assert warned(train)[1] == []
 
 
 def test_an_optimizer_that_steps_inside_the_backward_pass_is_an_error(job):

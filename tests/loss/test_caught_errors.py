@@ -99,6 +99,23 @@ def test_a_failure_in_the_second_microbatch_of_three(where, retry, loss_of, set_
     assert train(BATCHES, everything(), attempt) == expected
 
 
+def test_a_router_forgets_the_tokens_of_a_failed_pass():
+    def routed(model, batch):
+        sw.observe("router/scores", batch["x"][None].softmax(-1))
+        return weighted(model, batch)
+
+    def attempt(model, batch):
+        if batch is not BATCHES[3]:
+            return routed(model, batch).backward()
+        with pytest.raises(torch.OutOfMemoryError):
+            fail(model, batch, "late", routed)
+        return model.zero_grad()
+
+    rows, _ = train(BATCHES, [sw.MicrobatchLoss(), sw.RouterStats(2)], attempt)
+    assert "router/balance_loss" in rows[1]
+    assert rows == unbroken([0, 1, 4, 5], [sw.MicrobatchLoss(), sw.RouterStats(2)], routed)[0]
+
+
 @pytest.mark.parametrize("set_to_none", [True, False, None], ids=["none", "zeros", "kept"])
 def test_a_forward_pass_that_is_tried_again(set_to_none):
     def attempt(model, batch):

@@ -1,6 +1,7 @@
 """How the ranks of a run talk to each other, apart from the training's own collectives."""
 
 import hashlib
+import io
 import pickle
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -81,40 +82,39 @@ class Ranks:
         content, length = self.meet(purpose, digest(payload), len(payload))
         if content.agreed:
             return [pickle.loads(payload)] * self.size
-        stacked = self.stack(_as_tensor(payload.ljust(length.highest, b"\0")))
+        own = torch.frombuffer(bytearray(payload.ljust(length.highest, b"\0")), dtype=torch.uint8)
+        stacked = own.new_empty(self.size, len(own))
+        dist.all_gather(list(stacked), own, self._group)
         return [pickle.loads(theirs) for theirs in stacked.numpy()]  # It ignores the padding.
 
     def distinct(self, value: T, purpose: str) -> list[tuple[T, Sequence[int]]]:
         """Return each different value once, with the ranks that have it, the lowest first."""
-        payload = pickle.dumps(value)
+        payload = canonical(value)
         if self.meet(purpose, digest(payload))[0].agreed:
             return [(value, range(self.size))]
-        found = self.reduce({payload: [self.rank]}, _joined)
+        found = self.reduce({payload: [self.rank]}, joined_lists)
         ordered = sorted(found.items(), key=lambda each: each[1])
         return [(pickle.loads(theirs), ranks) for theirs, ranks in ordered]
 
     def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
-        """After a meeting: combine the ranks' values along a tree. All get the same result."""
-        parent = (self.rank - 1) // 2
-        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
+        """After a meeting: combine the ranks' values in their order, along a tree.
+
+        All get the same result. A value that is a tensor must keep one shape, on all ranks.
+        """
+        parent, children = _tree_around(self.rank, self.size)
         for child in children:
-            value = combine(value, self._receive(child))
+            value = combine(value, self._receive(child, value))
         if self.rank:
             self._send(value, parent)
-            value = self._receive(parent)
+            value = self._receive(parent, value)
         for child in children:
             self._send(value, child)
         return value
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         """After a meeting: reduce a CPU tensor over ranks, in place."""
-        dist.all_reduce(tensor, op, self._group)
-
-    def stack(self, tensor: Tensor) -> Tensor:
-        """After a meeting: stack a CPU tensor that has the same shape on all ranks."""
-        stacked = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(stacked), tensor, self._group)
-        return stacked
+        if self.size > 1:
+            dist.all_reduce(tensor, op, self._group)
 
     def trip(self, error: GuardError, moment: str) -> None:
         """Raise `error` on all ranks: now if they all trip at this moment, else when next met."""
@@ -147,9 +147,15 @@ class Ranks:
         self._notify("exchanged")
 
     def _send(self, value: Any, rank: int) -> None:
-        dist.send_object_list([value], rank, self._group, torch.device("cpu"))
+        if isinstance(value, Tensor):
+            dist.send(value, rank, self._group)
+        else:
+            dist.send_object_list([value], rank, self._group, torch.device("cpu"))
 
-    def _receive(self, rank: int) -> Any:
+    def _receive(self, rank: int, like: Any) -> Any:
+        if isinstance(like, Tensor):
+            dist.recv(tensor := torch.empty_like(like), rank, self._group)
+            return tensor
         received = [None]
         dist.recv_object_list(received, rank, self._group, torch.device("cpu"))
         return received[0]
@@ -183,7 +189,7 @@ class _Mismatch(NamedTuple):
     tripped: int
 
     def joined(self, other: "_Mismatch") -> "_Mismatch":
-        places, step = _joined(self.places, other.places), min(self.step, other.step)
+        places, step = joined_lists(self.places, other.places), min(self.step, other.step)
         first = sorted(self.first_trip + other.first_trip)[:1]
         return _Mismatch(places, step, first, self.tripped + other.tripped)
 
@@ -193,12 +199,27 @@ def digest(payload: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(payload, digest_size=7).digest())
 
 
-def _joined(ours: dict[T, list[int]], theirs: dict[T, list[int]]) -> dict[T, list[int]]:
+def canonical(value: Any) -> bytes:
+    """Pickle equal values alike, whichever of their objects are shared. They must hold no set."""
+    pickler = pickle.Pickler(buffer := io.BytesIO())
+    pickler.fast = True
+    pickler.dump(value)
+    return buffer.getvalue()
+
+
+def _tree_around(rank: int, size: int) -> tuple[int, list[int]]:
+    """Return a rank's parent and children, in a tree whose subtrees are runs of ranks."""
+    parent, node, stop = 0, 0, size
+    while True:
+        middle = (node + 2 + stop) // 2
+        if node == rank:
+            return parent, [child for child in (node + 1, middle) if child < stop]
+        parent = node
+        node, stop = (node + 1, middle) if rank < middle else (middle, stop)
+
+
+def joined_lists(ours: dict[T, list[int]], theirs: dict[T, list[int]]) -> dict[T, list[int]]:
     return ours | {key: sorted(ours.get(key, []) + ranks) for key, ranks in theirs.items()}
-
-
-def _as_tensor(payload: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(payload), dtype=torch.uint8)
 
 
 def _portable(error: GuardError) -> GuardError:

@@ -279,7 +279,7 @@ class Host:
         if not self.state:
             self._end(Run.close)
         saved = self._loaded or self._last_state or checkpoint.at_position(0, 0)
-        return checkpoint.check_loadable(saved)
+        return checkpoint.check_loadable(checkpoint.complete(saved))
 
     def load_state_dict(self, state_dict: dict[str, Any] | None) -> None:
         """Have the next run, or one that has had no pass yet, go on from this. `None` undoes it."""

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torchmetrics.utilities.data import dim_zero_sum
+from torchmetrics.utilities.data import dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
 from stepwatch.compat import metrics as compat
 from stepwatch.compat.tensors import foreach_copy_, widen
 from stepwatch.compat.trees import map_tensors
-from stepwatch.metrics.reductions import Bundle, Stack, sums
+from stepwatch.metrics.reductions import Bundle, Stack, maxima, sums
 
 _STACKED = Bundle((Stack,))
 
@@ -28,6 +28,25 @@ class Partial(NamedTuple):
 
 
 Partials = dict[Hashable, Partial]
+
+
+def _to_merge(state: Tensor, reduce: Any) -> Partial:
+    """Only a `dist_reduce_fx` that we do not know needs each rank's state."""
+    if reduce is dim_zero_sum:
+        return Partial(sums(1), state)
+    if reduce is dim_zero_mean:
+        return Partial(sums(1), torch.stack([state, torch.ones_like(state)]))
+    if reduce is dim_zero_max or reduce is dim_zero_min:
+        return Partial(maxima(1), state if reduce is dim_zero_max else -state)
+    return Partial(_STACKED, state[None])
+
+
+def _from_merged(merged: Partial, reduce: Any) -> Tensor:
+    if merged.merge == _STACKED:
+        return reduce(merged.values)
+    if reduce is dim_zero_mean:
+        return merged.values[0] / merged.values[1]
+    return -merged.values if reduce is dim_zero_min else merged.values
 
 
 class Accumulator(compat.InPlaceMetric):
@@ -80,8 +99,7 @@ class Accumulator(compat.InPlaceMetric):
         taken: Partials = {}
         reductions = compat.reductions_of(self)
         for name, state in self._take_states().items():
-            adds = reductions[name] is dim_zero_sum
-            taken[name] = Partial(sums(1), state) if adds else Partial(_STACKED, state[None])
+            taken[name] = _to_merge(state, reductions[name])
         once: dict[int, Partials] = {}  # A child may go by two names.
         for name, child in compat.children_of(self).items():
             own = once[id(child)] = once[id(child)] if id(child) in once else child.take()
@@ -96,8 +114,7 @@ class Accumulator(compat.InPlaceMetric):
             children[name] = child.with_states(own)
         copy = compat.unsynced_copy(self, children)
         for name, default in compat.defaults_of(self).items():
-            merge, values, _ = merged[name]
-            values = compat.reductions_of(self)[name](values) if merge == _STACKED else values
+            values = _from_merged(merged[name], compat.reductions_of(self)[name])
             vars(copy)[name] = values if values.dtype is default.dtype else values.to(default.dtype)
         return copy
 

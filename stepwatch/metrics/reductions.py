@@ -6,7 +6,7 @@ Each kind has an identity and a fold. The same fold merges chunks, tensors, micr
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -145,12 +145,19 @@ class Moments(Reduction):
         total = count.sum(0)
         joint_mean = (count * mean).sum(0) / total.clamp(min=1)
         gap = torch.where(count > 0, mean - joint_mean, 0.0)
-        powers = (
+        powers = Moments.shifted(count, gap, second, third, fourth)
+        return torch.stack([total, joint_mean, *(power.sum(0) for power in powers)], -1)
+
+    @staticmethod
+    def shifted(
+        count: Tensor, gap: Tensor, second: Tensor, third: Tensor, fourth: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Turn sums of powers about the mean into those about a point that is `gap` below it."""
+        return (
             second + count * gap**2,
             third + 3 * gap * second + count * gap**3,
             fourth + 4 * gap * third + 6 * gap**2 * second + count * gap**4,
         )
-        return torch.stack([total, joint_mean, *(power.sum(0) for power in powers)], -1)
 
     @staticmethod
     def result(state: Tensor) -> CentralMoments:
@@ -233,10 +240,6 @@ class Bundle:
 
     kinds: tuple[type[Reduction], ...]
 
-    @property
-    def additive(self) -> bool:
-        return all(issubclass(kind, Sum) for kind in self.kinds)
-
     def identity(self, rows: int, device: torch.device) -> Tensor:
         # Filled on the device: a copy from the host cannot be captured in a graph.
         runs = _identity_runs(self)
@@ -247,14 +250,19 @@ class Bundle:
         return state
 
     def fold(self, states: Tensor) -> Tensor:
+        folded = [kind.fold(part) for kind, part in self.split(states)]
+        return folded[0] if len(folded) == 1 else torch.cat(folded, -1)
+
+    def split(self, state: Tensor) -> Iterable[tuple[type[Reduction], Tensor]]:
+        """Part the fields by how they merge. If all merge alike and singly, any shape will do."""
         if len({kind.fold for kind in self.kinds}) == 1 and len(self.kinds[0].identity) == 1:
-            return self.kinds[0].fold(states)
-        return torch.cat([kind.fold(part) for kind, part in self._split(states)], -1)
+            return [(self.kinds[0], state)]
+        return self._by_kind(state)
 
     def results(self, state: Tensor) -> list[Any]:
-        return [kind.result(part) for kind, part in self._split(state)]
+        return [kind.result(part) for kind, part in self._by_kind(state)]
 
-    def _split(self, state: Tensor) -> Iterator[tuple[type[Reduction], Tensor]]:
+    def _by_kind(self, state: Tensor) -> Iterable[tuple[type[Reduction], Tensor]]:
         widths = [len(kind.identity) for kind in self.kinds]
         return zip(self.kinds, state.split(widths, -1), strict=True)
 

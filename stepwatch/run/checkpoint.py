@@ -35,17 +35,23 @@ def assemble(run: Run, shares: list[bytes]) -> Checkpoint:
         if current.phase == "train":
             done = current.earlier + current.microbatches
             open_epoch = {"microbatches": done, "complete": done == length_of(current.loader)}
+    loaded = {share: from_bytes(share, trusted=True) for share in set(shares)}
     return at_position(run.progress.steps, run.progress.epochs) | {
         "open_epoch": open_epoch,
         "open_window": run.progress.microbatches,
         "loss_reference": run.loss.saved_reference(),
-        "ranks": [from_bytes(share, trusted=True) for share in shares],
+        "ranks": [loaded[share] for share in shares],
     }
+
+
+def complete(checkpoint: Checkpoint) -> Checkpoint:
+    """Read the shares that a failed run has left in the store."""
+    return checkpoint | {"ranks": checkpoint["ranks"][:]}
 
 
 def check_loadable(checkpoint: Checkpoint) -> Checkpoint:
     """Fail now, not at the resume, if `torch.load(weights_only=True)` would refuse this."""
-    for callbacks in checkpoint["ranks"]:
+    for callbacks in {id(share): share for share in checkpoint["ranks"]}.values():
         for name, saved in callbacks.items():
             try:
                 if saved["state"]:

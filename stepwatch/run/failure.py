@@ -2,58 +2,76 @@
 
 import os
 import threading
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from stepwatch.core.errors import GuardError, headline, warn
+from stepwatch.distributed.ranks import digest
 from stepwatch.run import checkpoint
 from stepwatch.run.failure_notice import Notice
-from stepwatch.run.reports import exchange
 from stepwatch.run.reports.reporter import Waiting
 from stepwatch.run.run import Run
+from stepwatch.run.stored_shares import StoredShares
 
 
-class RankFailure(NamedTuple):
-    """What a failing rank leaves for the others."""
+class Remains(NamedTuple):
+    """What some failing ranks leave for the others.
 
-    notice: Notice
-    time: float
+    Attributes:
+        saved: Whether each of them could take its share of the checkpoint.
+        share: The digest of that share, if they all have the same.
+    """
+
     waiting: Waiting
-    state: bytes | None
+    saved: bool
+    share: int | None
 
-    @property
-    def cause(self) -> str:
-        return f"{self.notice.error}: {self.notice.message}"
+    def joined(self, other: "Remains") -> "Remains":
+        share = self.share if self.share == other.share else None
+        return Remains(self.waiting.joined(other.waiting), self.saved and other.saved, share)
 
 
-def wind_down(run: Run, error: BaseException) -> None:
-    """Deliver the rows so far, keep the state for a last checkpoint, and tell of the failure."""
+def wind_down(run: Run, error: BaseException, patience: float | None = None) -> None:
+    """Deliver the rows so far, keep the state for a last checkpoint, and tell of the failure.
+
+    Args:
+        patience: The most seconds for each of two waits: for the other ranks to come, and to leave.
+    """
     run.dispatcher.running = None  # A thread that is stuck may be in a hook.
-    step, failed_at = run.state.step, time.time()
+    mailbox, step, notice = run.ranks.mailbox, run.state.step, None
+    with best_effort():
+        notice = Notice.of(error, step)
+        mailbox.tell(notice.cause, notice)
     with best_effort():
         if run.progress.ready and run.progress.stepped and not run.capture.active:
             run.close_step(managed=False)
-    state = None
+    share, waiting, remains, shares = None, Waiting.nothing(), None, None
     with best_effort():
-        state = checkpoint.own_share(run) if run.started else None
-    waiting: Waiting = [], exchange.pack([])
+        share = checkpoint.own_share(run) if run.started else None
     with best_effort():  # The device may be what has failed.
         waiting = run.reporter.waiting()
     with best_effort():
-        own = RankFailure(Notice.of(error, step), failed_at, waiting, state)
-        heard = run.ranks.mailbox.gather_unwaited(own)
-        with best_effort():
-            _salvage(run, error, heard)
-        if not isinstance(error, SystemExit) or error.code:
-            _announce_first_cause(run, heard)
+        if share is not None:
+            shares = StoredShares(run.ranks, share)
+        own = Remains(waiting, share is not None, digest(share or b""))
+        remains = mailbox.reduce(own, Remains.joined, patience)
+    with best_effort():
+        if notice is not None:
+            notice = _first_cause(run, error, notice)
+    with best_effort():
+        _salvage(run, error, waiting, remains, shares)
+    if notice and (not isinstance(error, SystemExit) or error.code) and mailbox.is_lowest():
+        _announce(run, notice)  # Rank 0 speaks, unless it is stuck or dead.
     for bound in run.callbacks.hooks["on_exception"]:
         with best_effort():
             bound.function(run.state, error)
     run.reporter.close()
-    run.ranks.mailbox.leave_together()
+    if run.ranks.rank == 0 and run.last_state is not None:
+        with best_effort():  # It is the one that saves, perhaps when the store has gone.
+            run.last_state = checkpoint.complete(run.last_state)
+    mailbox.leave_together(patience)
 
 
 def wind_down_within(run: Run, error: BaseException, patience: float) -> None:
@@ -77,49 +95,44 @@ def _announce(run: Run, notice: Notice) -> None:
             print(f"\n{notice.annotation()}", flush=True)
 
 
-def _announce_first_cause(run: Run, heard: list[RankFailure | None]) -> None:
-    """Rank 0 speaks, unless it is stuck or dead. Later errors tend to be echoes of the first."""
-    failed = {rank: theirs for rank, theirs in enumerate(heard) if theirs is not None}
-    if run.ranks.rank != min(failed):
-        return
-    first = min(failed.values(), key=lambda theirs: theirs.time)
-    sharing = [rank for rank, theirs in failed.items() if theirs.cause == first.cause]
-    notice = first.notice
-    if notice.rank is None and len(sharing) == 1:
-        notice = notice._replace(rank=sharing[0])
-    _announce(run, notice)
+def _first_cause(run: Run, error: BaseException, own: Notice) -> Notice:
+    """Note the other ranks' causes on the error. Later ones tend to be echoes of the first."""
+    told = run.ranks.mailbox.causes() or [(own, run.ranks.rank, 1)]
+    for notice, rank, _ in told:
+        if notice.cause != own.cause:
+            error.add_note(f"Rank {rank} failed with {notice.cause}")
+    first, rank, sharing = told[0]
+    return first._replace(rank=rank) if first.rank is None and sharing == 1 else first
 
 
-def _salvage(run: Run, error: BaseException, heard: list[RankFailure | None]) -> None:
-    own = heard[run.ranks.rank]
-    assert own is not None
-    causes = {own.cause}
-    for rank, theirs in enumerate(heard):
-        if theirs is not None and theirs.cause not in causes:
-            causes.add(theirs.cause)
-            error.add_note(f"Rank {rank} failed with {theirs.cause}")
-    states = [theirs.state for theirs in heard if theirs is not None and theirs.state is not None]
+def _salvage(
+    run: Run,
+    error: BaseException,
+    own: Waiting,
+    remains: Remains | None,
+    shares: StoredShares | None,
+) -> None:
     if run.started:
-        run.last_state = checkpoint.assemble(run, states if len(states) == len(heard) else [])
-    rows, _ = own.waiting
-    if None not in heard:
-        try:
-            run.deliver(run.reporter.salvage([w.waiting for w in heard if w is not None]))
-        except GuardError as finding:
-            error.add_note(f"The last rows also show {headline(finding)}")
-        _update_replicated(run)
-    elif rows and run.ranks.rank == 0:
-        warn(
-            f"The rows from step {rows[0].step} on are lost: they need values from rank "
-            f"{heard.index(None)}, which did not answer. Lower report_every to lose fewer."
-        )
-
-
-def _update_replicated(run: Run) -> None:
-    """The ranks' states were taken before these callbacks saw the last rows."""
-    for share in run.last_state["ranks"] if run.last_state else ():
-        for name, callback in run.callbacks.declaring(lambda each: each.replicated).items():
-            share[name]["state"] = callback.state_dict()
+        run.last_state = checkpoint.assemble(run, [])
+    if remains is None:
+        if own.rows and run.ranks.rank == 0:
+            absent = run.ranks.mailbox.absentee()
+            warn(
+                f"The rows from step {own.rows[0].step} on are lost: they need values from "
+                f"{'a rank' if absent is None else f'rank {absent}'}, which did not answer. "
+                "Lower report_every to lose fewer."
+            )
+        return
+    if shares is not None and remains.saved and run.last_state is not None:
+        shares.alike = remains.share is not None
+        run.last_state["ranks"] = shares
+    try:
+        run.deliver(run.reporter.salvage(remains.waiting))
+    except GuardError as finding:
+        error.add_note(f"The last rows also show {headline(finding)}")
+    if shares is not None:  # They were taken before these callbacks saw the last rows.
+        replicated = run.callbacks.declaring(lambda each: each.replicated)
+        shares.newer = {name: callback.state_dict() for name, callback in replicated.items()}
 
 
 @contextmanager

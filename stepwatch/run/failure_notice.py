@@ -40,6 +40,10 @@ class Notice(NamedTuple):
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
         return cls(type(error).__name__, message, *map(_strict, fields))
 
+    @property
+    def cause(self) -> str:
+        return f"{self.error}: {self.message}"
+
     def write(self, path: Path, rows: Iterable[Row]) -> None:
         fields = {"format": FORMAT, **self._asdict(), "rows": _strict(list(rows))}
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """The way of waiting states from all ranks' devices to every rank's CPU."""
 
 import pickle
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwatch.distributed.ranks import Ranks, digest
-from stepwatch.metrics.accumulator import Partial, Partials
+from stepwatch.distributed.ranks import Ranks, canonical, digest, joined_lists
+from stepwatch.metrics.accumulator import Partial
+from stepwatch.metrics.reductions import Stack
+from stepwatch.run.reports import all_reduce
 
 # Of something logged, the same on all ranks. It has one part if any rank may go without it.
 Name = tuple[Any, ...]
@@ -30,8 +32,31 @@ class Part(NamedTuple):
     state: Partial
 
 
-Merged = dict[RowId, dict[Name, Partials]]
-Lacking = dict[RowId, dict[Name, list[int]]]
+Lacking = dict[tuple[RowId, Name], list[int]]
+
+
+class Tally(NamedTuple):
+    """The merged parts of some ranks, whatever each of them has logged.
+
+    Attributes:
+        loggers: How many of them have logged each thing that all must log.
+    """
+
+    packed: bytes
+    loggers: Counter[tuple[RowId, Name]]
+
+    @classmethod
+    def of(cls, parts: Sequence[Part]) -> "Tally":
+        return cls(_pack(parts), Counter({part[:2] for part in parts if len(part.name) > 1}))
+
+    def parts(self) -> list[Part]:
+        return _unpack(self.packed)
+
+    def joined(self, other: "Tally") -> "Tally":
+        return Tally(_pack(_merge(self.parts(), other.parts())), self.loggers + other.loggers)
+
+    def uneven(self, size: int) -> set[tuple[RowId, Name]]:
+        return {logged for logged, ranks in self.loggers.items() if ranks < size}
 
 
 def to_host(parts: Sequence[Part]) -> list[Part]:
@@ -46,48 +71,42 @@ def to_host(parts: Sequence[Part]) -> list[Part]:
     ]
 
 
-def exchange(parts: list[Part], ranks: Ranks, purpose: str) -> list[list[Part]]:
-    """Return each rank's parts, or if they are alike their merger, in at most three collectives."""
+def exchange(parts: list[Part], ranks: Ranks, purpose: str) -> tuple[list[Part], Lacking]:
+    """Merge all ranks' parts. Also return which ranks lack something that all must log."""
     if ranks.size == 1:
-        return [parts]
-    if not ranks.meet(purpose, digest(_schema(parts)))[0].agreed:
-        return [unpack(payload) for payload in ranks.gather(pack(parts), purpose)]
+        return parts, {}
+    if ranks.meet(purpose, digest(canonical(_schema(parts))))[0].agreed:
+        states = [part.state for part in parts]
+        kinds = {kind for state in states for kind in state.merge.kinds}
+        if all(map(all_reduce.can_merge, kinds)):
+            return list(map(_with_values, parts, all_reduce.merged(states, ranks))), {}
+        if Stack not in kinds:  # Merging keeps the size, so bare values can travel.
 
-    exchanged = []
-    if additive := [part for part in parts if part.state.merge.additive]:
-        ranks.all_reduce(totals := _flat(additive))
-        exchanged += _refill(additive, totals)
-    # Not an all-reduce, even for maxima: gloo's loses NaN.
-    if others := [part for part in parts if not part.state.merge.additive]:
-        sizes = [part.state.values.numel() for part in others]
-        for part, stacked in zip(others, ranks.stack(_flat(others)).split(sizes, 1), strict=True):
-            states = stacked.reshape(ranks.size, *part.state.values.shape)
-            exchanged.append(_with_values(part, part.state.merge.fold(states)))
-    return [exchanged]
+            def combine(ours: Tensor, theirs: Tensor) -> Tensor:
+                return _flat(_merge(_refill(parts, ours), _refill(parts, theirs)))
 
+            return _refill(parts, ranks.reduce(_flat(parts), combine)), {}
 
-def merge(by_rank: Sequence[list[Part]]) -> tuple[Merged, Lacking]:
-    """Fold the ranks' states. Also return which ranks lack something that all must log."""
-    alike: dict[tuple[RowId, Name, Hashable], list[Partial]] = defaultdict(list)
-    for parts in by_rank:
-        for row, name, key, state in parts:
-            alike[row, name, key].append(state)
-    merged: Merged = defaultdict(lambda: defaultdict(dict))
-    for (row, name, key), states in alike.items():
-        merged[row][name][key] = states[0] if len(states) == 1 else _fold(states)
-    lacking: Lacking = defaultdict(dict)
-    logged = [{p[:2] for p in parts if len(p.name) > 1} for parts in by_rank if len(by_rank) > 1]
-    for row, name in set().union(*logged):
-        if ranks := [rank for rank, theirs in enumerate(logged) if (row, name) not in theirs]:
-            lacking[row][name] = ranks
-    return merged, lacking
+    own = Tally.of(parts)
+    tally, lacking = ranks.reduce(own, Tally.joined), {}
+    if uneven := tally.uneven(ranks.size):
+        lacking = ranks.reduce({at: [ranks.rank] for at in uneven - {*own.loggers}}, joined_lists)
+    return tally.parts(), lacking
 
 
-def pack(parts: Sequence[Part]) -> bytes:
-    return _schema(parts) + _flat(parts).numpy().tobytes()
+def _merge(ours: list[Part], theirs: list[Part]) -> list[Part]:
+    merged = {part[:3]: part for part in ours}
+    for part in theirs:
+        known = merged.get(part[:3])
+        merged[part[:3]] = part._replace(state=_fold([known.state, part.state])) if known else part
+    return list(merged.values())
 
 
-def unpack(payload: bytes) -> list[Part]:
+def _pack(parts: Sequence[Part]) -> bytes:
+    return pickle.dumps(_schema(parts)) + _flat(parts).numpy().tobytes()
+
+
+def _unpack(payload: bytes) -> list[Part]:
     schema = pickle.loads(payload)  # Stops at the end of the pickle.
     sizes = [int(np.prod(shape)) for *_, shape in schema]
     flat = np.frombuffer(payload[len(payload) - 8 * sum(sizes) :], dtype=np.float64).copy()
@@ -98,8 +117,8 @@ def unpack(payload: bytes) -> list[Part]:
     ]
 
 
-def _schema(parts: Sequence[Part]) -> bytes:
-    return pickle.dumps([((*at,), s.merge, s.labels, tuple(s.values.shape)) for *at, s in parts])
+def _schema(parts: Sequence[Part]) -> list[Any]:
+    return [((*at,), s.merge, s.labels, tuple(s.values.shape)) for *at, s in parts]
 
 
 def _flat(parts: Sequence[Part]) -> Tensor:

@@ -2,16 +2,29 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from stepwatch.core.errors import RankMismatchError, headline, name_ranks, warn
 from stepwatch.core.state import Row
 from stepwatch.distributed.ranks import Ranks
+from stepwatch.metrics.accumulator import Partials
 from stepwatch.run.reports import exchange
-from stepwatch.run.reports.exchange import Part, RowId
+from stepwatch.run.reports.exchange import Lacking, Part, RowId, Tally
 from stepwatch.run.reports.pending_row import Logged
 
-Waiting = tuple[list[RowId], bytes]
+
+class Waiting(NamedTuple):
+    """The rows that some ranks have all finished, and their states."""
+
+    rows: list[RowId]
+    tally: Tally
+
+    @classmethod
+    def nothing(cls) -> "Waiting":
+        return cls([], Tally.of([]))
+
+    def joined(self, other: "Waiting") -> "Waiting":
+        return Waiting(sorted({*self.rows} & {*other.rows}), self.tally.joined(other.tally))
 
 
 @runtime_checkable
@@ -50,18 +63,18 @@ class Reporter:
         """Return the waiting rows, up to the first whose values show an error, and that error."""
         if not self._rows:
             return [], None
-        by_rank = exchange.exchange(self._parts(), self._ranks, purpose)
-        return self._finish(list(self._rows), by_rank, strict=True)
+        parts, lacking = exchange.exchange(self._parts(), self._ranks, purpose)
+        return self._finish(list(self._rows), parts, lacking)
 
     def waiting(self) -> Waiting:
         """Return this rank's rows in a form that needs no collective to share."""
-        return list(self._rows), exchange.pack(self._parts())
+        return Waiting(list(self._rows), Tally.of(self._parts()))
 
-    def salvage(self, waiting: Sequence[Waiting]) -> list[Row]:
-        """Return the rows that every rank has finished."""
-        finished = sorted(set(self._rows).intersection(*(theirs for theirs, _ in waiting)))
-        by_rank = [exchange.unpack(data) for _, data in waiting]
-        return self._finish(finished, by_rank, strict=False)[0]
+    def salvage(self, waiting: Waiting) -> list[Row]:
+        """Return the rows that every rank has finished, without what only some have logged."""
+        uneven = waiting.tally.uneven(self._ranks.size)
+        parts = [part for part in waiting.tally.parts() if part[:2] not in uneven]
+        return self._finish([row for row in waiting.rows if row in self._rows], parts, {})[0]
 
     def write(self, rows: list[Row]) -> None:
         self.recent.extend(rows)
@@ -79,19 +92,21 @@ class Reporter:
         return exchange.to_host(parts)
 
     def _finish(
-        self, wanted: list[RowId], by_rank: list[list[Part]], *, strict: bool
+        self, wanted: list[RowId], parts: list[Part], lacking: Lacking
     ) -> tuple[list[Row], Exception | None]:
         queued, self._rows = self._rows, {}
-        merged, lacking = exchange.merge(by_rank)
+        merged: dict[tuple[RowId, exchange.Name], Partials] = {}
+        for at, name, key, state in parts:
+            merged.setdefault((at, name), {})[key] = state
         rows: list[Row] = []
         for at in wanted:
             row: Row = {"step": at.step}
             try:
-                if strict and lacking[at]:
-                    raise _not_on_all_ranks(*min(lacking[at].items()), at.step)
+                if names := [name for where, name in lacking if where == at]:
+                    raise _not_on_all_ranks(min(names), lacking[at, min(names)], at.step)
                 for each in queued[at]:
-                    if each.name in merged[at] and each.name not in lacking[at]:
-                        _extend(row, each.finish(merged[at][each.name], at.step))
+                    if (at, each.name) in merged:
+                        _extend(row, each.finish(merged[at, each.name], at.step))
             except Exception as error:
                 return rows, error
             if len(row) > 1:

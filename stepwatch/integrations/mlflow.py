@@ -48,7 +48,7 @@ class MLflowSink(BackgroundSink):
         self._run_at_start: _Address | None = None
         self._run_when_pickled: _Address | None = None
 
-    def _on_run_start(self) -> None:
+    def _on_run_start(self, training: bool) -> None:
         # A run is active in one thread only, and after a stall another one writes the rows.
         self._run_at_start = self._open_run()
 

@@ -1,10 +1,12 @@
 """Rows as TensorBoard scalars."""
 
 import os
+from functools import cached_property
 from typing import Any
 
 from stepwatch.compat.extras import needs_extra, open_file_writer
 from stepwatch.sinks.background import BackgroundSink, Rows
+from stepwatch.sinks.series import LastSteps
 
 with needs_extra("tensorboard", "tensorboard"):
     from tensorboard.compat.proto.summary_pb2 import Summary
@@ -35,6 +37,17 @@ class TensorBoardSink(BackgroundSink):
         self._writer = log_dir if isinstance(log_dir, SummaryWriter) else None
         folder = log_dir.log_dir if isinstance(log_dir, SummaryWriter) else log_dir
         self._log_dir = os.fspath(folder)
+
+    def write(self, rows: Rows) -> None:
+        """Queue rows. An evaluation of earlier weights is logged as `<key>/revisited`."""
+        super().write(self._last_steps.keep(rows))
+
+    @cached_property
+    def _last_steps(self) -> LastSteps:
+        return LastSteps()
+
+    def _on_run_start(self, training: bool) -> None:
+        self._last_steps.training = training
 
     def _destination(self) -> "_EventFile":
         return _EventFile(self._log_dir, self._writer)

@@ -59,7 +59,7 @@ class Assembly(StepEvents):
         self.ranks = Ranks(self.progress, self.dispatcher.notify, distributed=setup.distributed)
         self.dispatcher.ranks = self.ranks
         self.cleanup.callback(self.ranks.close)
-        self.reporter = Reporter(self.ranks, setup.sinks)
+        self.reporter = Reporter(self.ranks, setup.sinks, training=setup.training)
         self.step_row = PendingRow(self.device, self.capture)
         self.pass_rows: list[PendingRow] = []
         self.reduced_gradients: dict[Tensor, Tensor] = {}

@@ -43,7 +43,7 @@ class Reporter:
         recent: The last rows that were reported.
     """
 
-    def __init__(self, ranks: Ranks, sinks: Sequence[Sink]) -> None:
+    def __init__(self, ranks: Ranks, sinks: Sequence[Sink], *, training: bool) -> None:
         self.recent: deque[Row] = deque(maxlen=20)
         self._ranks = ranks
         self._sinks = [s for s in sinks if ranks.rank == 0 or getattr(s, "every_rank", False)]
@@ -52,7 +52,7 @@ class Reporter:
         self._complaints: deque[str] = deque(maxlen=100)
         for sink in self._sinks:
             if on_start := getattr(sink, "_on_run_start", None):
-                self._shielded(sink, on_start)
+                self._shielded(sink, on_start, training)
 
     def queue(self, step: int, logged: list[Logged]) -> None:
         """Queue a row's metric states for the next report."""

@@ -1,11 +1,12 @@
-"""What all adapters share: their arguments, and their state."""
+"""What all adapters share: their arguments, their state, and the way to their host's loggers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepwatch.core.callback import Callback
-from stepwatch.core.state import Row
+from stepwatch.core.state import Row, State
 from stepwatch.integrations.host import Host
+from stepwatch.integrations.loggers import HostLogger, HostLoggers
 from stepwatch.run import checkpoint
 
 
@@ -14,14 +15,37 @@ class Adapter:
 
     def __init__(self, callbacks: Sequence[Callback] | None = None, **options: Any) -> None:
         self._host = Host(callbacks, **options)
+        self._loggers = HostLoggers()
 
     def state_dict(self) -> dict[str, Any]:
         """Report, and return the state of all ranks. During a run, every rank must call it."""
+        self._loggers.release()  # A resumed run would not log those rows again.
         return self._host.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Have the next run, or one that has had no epoch yet, go on from this state."""
         self._host.load_state_dict(checkpoint.check_format(state_dict))
+
+    def _start_run(
+        self,
+        *args: Any,
+        loggers: Sequence[HostLogger],
+        chosen: Sequence[HostLogger] = (),
+        mirrors: Sequence["HostSink"] = (),
+        **options: Any,
+    ) -> State:
+        """As `Host.start`. If there are sinks, only the `chosen` loggers get rows."""
+        written, others = (loggers, ()) if self._host._sinks is None else (chosen, loggers)
+        self._loggers = sink = HostLoggers(written, others, self._loggers)
+        if self._host._sinks is None and loggers:
+            state = self._host.start(*args, loggers=[sink], mirrors=mirrors, **options)
+        else:
+            state = self._host.start(*args, mirrors=[*mirrors, sink], **options)
+        sink.attach(state)
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_loggers"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_host" not in state:  # In 0.1.0, the adapter itself held these.
@@ -29,7 +53,7 @@ class Adapter:
             vars(host).update({name: state.pop(name) for name in vars(host).keys() & state.keys()})
             count = state.pop("_last_global_step", state.pop("_last_progress", 0))
             host._last_count, state["_host"] = count, host
-        vars(self).update(state)
+        vars(self).update(state, _loggers=HostLoggers())
 
 
 def packed(state: dict[str, Any]) -> dict[str, Any]:
@@ -54,4 +78,4 @@ class HostSink:
             self._log(row, step)
 
     def close(self) -> None:
-        """The host closes its own loggers."""
+        """There is nothing to close."""

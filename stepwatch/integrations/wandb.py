@@ -2,9 +2,14 @@
 
 import os
 import pickle
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from stepwatch.compat.extras import needs_extra
+from stepwatch.compat.patches import wrap_method
+from stepwatch.core.errors import WarnOnce
 from stepwatch.sinks.background import BackgroundSink, Rows, stand_in
 
 with needs_extra("wandb", "wandb"):
@@ -13,6 +18,11 @@ with needs_extra("wandb", "wandb"):
 __all__ = ["WandbSink"]
 
 _RESERVED_KEYS = {"", "_step", "_timestamp", "_runtime", "_wandb"}
+_STEP_PASSED = (
+    "stepwatch's rows have moved W&B's own step past that of your log(..., step=), which W&B would "
+    "drop. Such values are now logged with their step as the value {axis!r}: plot them against "
+    "that. Log {{**values, {axis!r}: step}} with no step= to have all of them on that axis."
+)
 
 
 class WandbSink(BackgroundSink):
@@ -62,6 +72,32 @@ class WandbSink(BackgroundSink):
         return state
 
 
+def ways_to_log(run: wandb.Run) -> list[Any]:
+    """Return the objects whose `log` writes to this run."""
+    return [run, wandb] if wandb.run is run else [run]
+
+
+def keep_users_values(run: wandb.Run, axis: str) -> None:
+    """For the rest of this run, save from being dropped what is logged at a step that we passed.
+
+    Each of our rows takes one of W&B's steps, and nothing can give that back.
+    """
+    if "_stepwatch" in vars(run) or run.settings.mode in ("disabled", "shared"):  # No steps there.
+        return
+    vars(run)["_stepwatch"] = True
+    warn, turn = WarnOnce(), threading.RLock()
+
+    def log(original: Callable[..., None], data: Any, step: Any = None, commit: Any = None) -> None:
+        with turn:
+            if step is not None and step < run.step:
+                warn(_STEP_PASSED.format(axis=axis))
+                data, step = {axis: step, **data}, None
+            original(data, step, commit)
+
+    for owner in ways_to_log(run):
+        wrap_method(ExitStack(), owner, "log", log)
+
+
 class _PickledRun(NamedTuple):
     pid: int
     data: bytes
@@ -69,6 +105,7 @@ class _PickledRun(NamedTuple):
 
 class _History:
     def __init__(self, run: wandb.Run) -> None:
+        keep_users_values(run, "step")
         self._run = run
         self._names = {"step": "step"}
 

@@ -7,7 +7,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from stepwatch.compat.extras import needs_extra
@@ -15,10 +14,10 @@ from stepwatch.compat.patches import before_method, wrap_method
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import DEEPSPEED
 from stepwatch.core.progress import Phase
-from stepwatch.core.state import Row, State
+from stepwatch.core.state import State
 from stepwatch.integrations.adapter import Adapter, HostSink
 from stepwatch.integrations.host import Host, Plan, Position
-from stepwatch.integrations.lightning import loops
+from stepwatch.integrations.lightning import loggers, loops
 
 if TYPE_CHECKING:
     HostCallback = object
@@ -122,6 +121,7 @@ class LightningAdapter(Adapter, HostCallback):
         before_method(cleanup, trainer.precision_plugin, "_after_closure", ready)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._loggers.release()
         loader, finished = trainer.train_dataloader, trainer.current_epoch
         self._host.begin_pass("train", loader, finished_epochs=finished)
 
@@ -143,6 +143,7 @@ class LightningAdapter(Adapter, HostCallback):
             self._host.report()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._loggers.hold()  # The module's hook comes after ours.
         self._host.end_pass("train")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -160,6 +161,7 @@ class LightningAdapter(Adapter, HostCallback):
         self._loaders, self._loaders_begun = loops.named_loaders(combined), 0
         self._phase = "predict" if trainer.predicting else "eval"
         self._advance_to(0)
+        self._loggers.hold()  # Until the module has had its hooks at the loop's end.
 
     def _begin_batch(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -179,6 +181,10 @@ class LightningAdapter(Adapter, HostCallback):
         if not trainer.sanity_checking:
             self._advance_to(len(self._loaders) - 1)
             self._host.end_pass(self._phase)
+
+    def _end_loop(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._loggers.release()
             if (state := self._host.state) and not state.progress.training:
                 self._host.finish()
 
@@ -186,19 +192,20 @@ class LightningAdapter(Adapter, HostCallback):
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_passes
+    on_validation_end = on_test_end = on_predict_end = _end_loop
 
     def _start(self, trainer: Any, *, training: bool) -> State:
         self._has_trained = training
         steps = trainer.global_step // max(1, len(trainer.optimizers))
-        return self._host.start(
+        return self._start_run(
             trainer.strategy.model,
             trainer.optimizers if training else [],
             training=training,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             device=trainer.strategy.root_device,
             world_size=trainer.world_size,
-            loggers=[HostSink(logger.log_metrics) for logger in trainer.loggers],
-            mirrors=[HostSink(partial(_show_to_callbacks, trainer), every_rank=True)],
+            loggers=loggers.of(trainer),
+            mirrors=[HostSink(partial(loggers.show_to_callbacks, trainer), every_rank=True)],
             position=Position(steps, trainer.current_epoch, lambda: trainer.global_step),
         )
 
@@ -248,10 +255,11 @@ class LightningAdapter(Adapter, HostCallback):
         if empty and self in trainer.callbacks:
             self._begin_passes(trainer, None)
             self._end_passes(trainer, None)
+            self._end_loop(trainer, None)
         return results
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_wrappers": ExitStack(), "_loaders": []}
+        return super().__getstate__() | {"_wrappers": ExitStack(), "_loaders": []}
 
 
 def _is_idle(trainer: Any) -> bool:
@@ -270,8 +278,3 @@ def _training_step(
         loss = host.weigh(outputs["loss"], trainer.accumulate_grad_batches)
         return loss if isinstance(result, Tensor) else {**outputs, "loss": loss}
     return result
-
-
-def _show_to_callbacks(trainer: Any, values: Row, step: int) -> None:
-    tensors = torch.tensor(list(values.values()), dtype=torch.float64, device="cpu")
-    trainer.callback_metrics.update(zip(values, map(torch.clone, tensors), strict=True))

@@ -14,8 +14,9 @@ from stepwatch.compat.extras import needs_extra
 from stepwatch.compat.patches import before_method, wrap_method
 from stepwatch.core.callback import Callback
 from stepwatch.core.progress import Phase
-from stepwatch.integrations.adapter import Adapter, HostSink, packed, unpacked
+from stepwatch.integrations.adapter import Adapter, packed, unpacked
 from stepwatch.integrations.host import Host, Plan, Position
+from stepwatch.integrations.tnt.loggers import host_logger, is_logger
 from stepwatch.integrations.tnt.loss import weigh_losses
 
 with needs_extra("tnt", "torchtnt", "pkg_resources"):
@@ -47,6 +48,8 @@ class TNTAdapter(Adapter, tnt.Callback):
         >>> callbacks = [TNTAdapter([sw.MicrobatchLoss(), sw.GradientStats()])]  # For train().
     """
 
+    _chosen: Sequence[Any] = ()  # The loggers among the sinks.
+
     def __init__(
         self,
         callbacks: Sequence[Callback] | None = None,
@@ -55,7 +58,8 @@ class TNTAdapter(Adapter, tnt.Callback):
         **options: Any,
     ) -> None:
         if isinstance(sinks, list | tuple):
-            sinks = [HostSink(sink.log_dict) if _is_logger(sink) else sink for sink in sinks]
+            self._chosen = list(filter(is_logger, sinks))
+            sinks = [sink for sink in sinks if not is_logger(sink)]
         super().__init__(callbacks, sinks=sinks, **options)
         self._iterators: dict[str, Iterator[Any]] = {}
 
@@ -129,13 +133,17 @@ class TNTAdapter(Adapter, tnt.Callback):
         statefuls = unit.tracked_misc_statefuls().values()
         scaler = next((each for each in statefuls if isinstance(each, GradScaler)), None)
         host = self._host
-        cleanup = host.start(
+        own = {id(each): each for each in vars(unit).values() if is_logger(each)}
+        for each in self._chosen:
+            own.pop(id(each), None)
+        cleanup = self._start_run(
             _model_of(unit, optimizers),
             optimizers,
             training=training,
             scaler=scaler,
             world_size=get_world_size(),
-            loggers=[HostSink(a.log_dict) for a in vars(unit).values() if _is_logger(a)],
+            loggers=list(map(host_logger, own.values())),
+            chosen=list(map(host_logger, self._chosen)),
             position=_position(unit),
         ).cleanup
         cleanup.callback(self._iterators.clear)
@@ -150,6 +158,8 @@ class TNTAdapter(Adapter, tnt.Callback):
                 wrap(f"on_{phase}_epoch_end", partial(self._end_pass, phase))
         if training and state.eval_state is not None:  # The unit's hook comes before ours.
             before("on_eval_start", partial(host.notify, "evaluation_setup"))
+        if training:  # In which the unit may end its tracker's run.
+            before("on_train_end", self._loggers.release)
         if isinstance(unit, AutoUnit):
             weigh_losses(cleanup, host, unit)
             before("_update_weights", host.gradients_ready)
@@ -163,6 +173,7 @@ class TNTAdapter(Adapter, tnt.Callback):
 
     def _in_pass(self, state: Any, phase: str) -> None:
         """Begin the pass if need be: an epoch resumed in its middle gets no hook for that."""
+        self._loggers.release()
         if self._host.begin_pass(_PHASES[phase], getattr(state, f"{phase}_state").dataloader):
             self._iterators.pop(phase, None)
 
@@ -189,6 +200,7 @@ class TNTAdapter(Adapter, tnt.Callback):
 
     def _end_pass(self, phase: str, on_epoch_end: Callable[[Any], None], state: Any) -> None:
         on_epoch_end(state)
+        self._loggers.hold()  # More hooks follow, in which the user may log.
         self._host.end_pass(_PHASES[phase])
 
 
@@ -221,10 +233,6 @@ def _steps_early(unit: Any) -> bool | None:
         return None
     count = unit.train_progress.num_steps_completed_in_epoch + 1
     return bool(unit._is_last_batch and count % unit.gradient_accumulation_steps)
-
-
-def _is_logger(candidate: Any) -> bool:
-    return hasattr(type(candidate), "log_dict") and not isinstance(candidate, nn.Module)
 
 
 def _model_of(unit: Any, optimizers: Sequence[Any]) -> nn.Module:

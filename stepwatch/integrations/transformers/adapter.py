@@ -1,6 +1,5 @@
 """Begins and ends runs around the Trainer's own, and connects its logs and checkpoints."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, ProgressCallback, Trainer
+from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, default_compute_objective, has_length
 
 from stepwatch.compat.patches import wrap_method
@@ -19,7 +18,7 @@ from stepwatch.core.state import Row
 from stepwatch.integrations.adapter import Adapter, HostSink
 from stepwatch.integrations.host import Plan, Position
 from stepwatch.integrations.transformers.events import Events, guards_loaders
-from stepwatch.integrations.transformers.reporters import warn_of_mixed_series
+from stepwatch.integrations.transformers.reporters import TrainerLog, warn_of_mixed_series
 
 STATE_FILE = "stepwatch.pt"
 
@@ -46,6 +45,7 @@ class TransformersAdapter(Adapter):
     def __init__(self, callbacks: Sequence[Callback] | None = None, **options: Any) -> None:
         super().__init__(callbacks, **options)
         self._trainer: Any = None
+        self._log: Any = None
         self._attachment = ExitStack()
         self._idle = False
         self._events: Events | None = None
@@ -70,6 +70,7 @@ class TransformersAdapter(Adapter):
             wrap_method(attachment, trainer, "_inner_training_loop", self._train)
             wrap_method(attachment, trainer, "evaluation_loop", self._evaluation_loop)
             wrap_method(attachment, trainer, "evaluate", self._evaluate)
+            self._log = TrainerLog(trainer, self._host.callbacks, attachment)
             vars(trainer)["_stepwatch"], self._trainer = self, trainer
             attachment.callback(vars(trainer).pop, "_stepwatch")
             self._attachment = attachment.pop_all()
@@ -79,7 +80,7 @@ class TransformersAdapter(Adapter):
         if self._host.running:
             raise RuntimeError("detach() cannot be called while the Trainer runs.")
         self._attachment.close()
-        self._trainer = self._best_step = None
+        self._trainer = self._log = self._best_step = None
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         """Refuse to be one of the Trainer's callbacks, which never see the loss or the errors."""
@@ -148,9 +149,12 @@ class TransformersAdapter(Adapter):
         self._evaluated = {}
         # The Trainer calls this again for each dataset of a dict, and they share the one run.
         with nullcontext() if self._host.running else self._some_run():
+            self._loggers.hold()  # Until the user has logged this evaluation's values.
             metrics = evaluate(*args, **kw)
+            self._loggers.release()
         self._added_keys |= self._evaluated.keys() - metrics.keys()
-        metrics.update(self._evaluated)  # After the Trainer has logged them, or they come twice.
+        # After the Trainer has logged them, or they come twice.
+        metrics.update(self._evaluated | metrics)
         if getattr(self._trainer, "compute_objective", None) is default_compute_objective:
             self._trainer.compute_objective = self._objective
         return metrics
@@ -208,27 +212,15 @@ class TransformersAdapter(Adapter):
         self._fresh = {}
         step = self._best_step or trainer.state.global_step  # That of the model's weights.
         epoch = int(trainer.state.epoch or 0)
-        state = self._host.start(
+        state = self._start_run(
             trainer.model_wrapped,
             [trainer.optimizer] if training else [],
             scaler=trainer.accelerator.scaler,
             device=trainer.args.device,
             world_size=trainer.args.world_size,
-            loggers=[HostSink(self._log, every_rank=True)],
+            loggers=self._log.loggers(),
             mirrors=[HostSink(lambda values, _: self._fresh.update(values), every_rank=True)],
             position=Position(step, epoch, lambda: trainer.state.global_step, exact=True),
         )
-        self._events = Events(trainer, self._host, state)
+        self._events = Events(trainer, self._host, state, self._log.note_step)
         state.cleanup.callback(setattr, self, "_events", None)
-
-    def _log(self, values: Row, step: int) -> None:
-        """Do as `Trainer.log` does, but at the row's own step, and with no line printed a step."""
-        trainer = self._trainer
-        trainer.state.log_history.append({**values, "step": step})
-        state = copy.copy(trainer.state)
-        state.global_step = step
-        reporters = copy.copy(trainer.callback_handler)
-        printers = (PrinterCallback, ProgressCallback)
-        reporters.callbacks = [c for c in reporters.callbacks if not isinstance(c, printers)]
-        # The handler's on_log would also cancel a log of the Trainer's own that is due.
-        reporters.call_event("on_log", trainer.args, state, trainer.control, logs=values)

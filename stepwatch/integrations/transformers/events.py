@@ -29,7 +29,8 @@ class Events(TrainerCallback):
         ran_dry: Whether the last training epoch had no batch.
     """
 
-    def __init__(self, trainer: Any, host: Host, state: State) -> None:
+    def __init__(self, trainer: Any, host: Host, state: State, on_step: Callable[[], None]) -> None:
+        self._on_step = on_step
         self._trainer, self._host, self._progress = trainer, host, state.progress
         self._loss = TrainerLoss(trainer, host, state)
         self._begun_early = self.ran_dry = False
@@ -47,9 +48,11 @@ class Events(TrainerCallback):
         state.cleanup.callback(trainer.pop_callback, self)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._on_step()
         self._host.end_microbatch()
 
-    on_substep_end = on_step_end
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self._host.end_microbatch()
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         self._host.notify("fetch")

@@ -18,6 +18,7 @@ from stepwatch.compat.tensors import at_least_single
 from stepwatch.core.state import State
 from stepwatch.integrations.host import Host
 from stepwatch.integrations.transformers import models
+from stepwatch.integrations.transformers.division import Division
 from stepwatch.integrations.transformers.observer import LossObserver, Targets
 from stepwatch.integrations.transformers.watched import WatchedCount, WatchedFalse
 from stepwatch.loss.call import quotient
@@ -30,11 +31,20 @@ DATA_PARALLEL = (
 )
 _PLAIN_MEAN = (
     "MicrobatchLoss cannot tell what the loss of this {model} is a mean over, so each microbatch "
-    "weighs 1. train/loss and eval/loss are means of means, and the gradient is the Trainer's own, "
-    "which may not be that of the joined batch. Return sw.weighted_loss(total, weight) from "
-    "compute_loss, compute_loss_func or the model."
+    "weighs 1. train/loss is a mean of means, and the gradient is the Trainer's own, which may not "
+    "be that of the joined batch. Return sw.weighted_loss(total, weight) from compute_loss, "
+    "compute_loss_func or the model."
 )
-
+_NOBODY_DIVIDES = (
+    " The Trainer does not divide this loss by the number of microbatches. If your code does, set "
+    "loss_is_scaled_for_ga = True on the Trainer, or train/loss is too small by that factor."
+)
+_LABELS_OR_ROWS = (
+    "MicrobatchLoss cannot tell whether the loss of this {model} is a mean over labels or over "
+    "rows, and weighs each evaluation batch by its {guess}. If that is wrong, eval/loss depends on "
+    "the batch size. Return sw.weighted_loss(total, weight) from compute_loss, compute_loss_func "
+    "or the model."
+)
 _ONLY_READ = (
     "Your loss code reads num_items_in_batch, and MicrobatchLoss takes the loss to be a sum over "
     "that number. If it is a mean, the loss and the gradient are too large. Divide by the tensor "
@@ -54,6 +64,7 @@ class _Counts(NamedTuple):
     labels: Tensor | None
     per_rank: Tensor | None = None
     given: Tensor | None = None
+    of_tokens: bool = False
 
 
 class TrainerLoss:
@@ -74,10 +85,14 @@ class TrainerLoss:
         self._stock_head = self._known_head and models.has_stock_forward(head)
         self._stock_loss = self._stock_head and models.has_stock_loss_function(head)
         self._stock_method = not _overrides(trainer, "compute_loss")
+        self._stock_step = not _overrides(trainer, "training_step")
         self._stock_count = not _overrides(trainer, "get_batch_samples", "_get_num_items_in_batch")
         from_model = self._weighs and not trainer.compute_loss_func
         self._stock = from_model and self._stock_head and self._stock_method
-        self._observer = LossObserver(state.cleanup) if from_model and head is not None else None
+        self._follows_model = from_model and head is not None
+        self._observer = LossObserver(state.cleanup)
+        self._division = Division(trainer)
+        self._device = trainer.args.device  # Of the counts. The loss may be made on another.
         self._averages_tokens = WatchedFalse()
         self.computed = False
         self.logged_share: Tensor | float = 1.0
@@ -111,21 +126,24 @@ class TrainerLoss:
         loss, outputs = result if isinstance(result, tuple) else (result, None)
         self._host.supply(outputs)
 
+        divisor = self._observer.divisor_of(loss)
         if microbatch.marks + len(microbatch.calls) > calls:
-            loss = self._hand_over(loss, counts, share=1 / self._window)
+            undivided = loss * divisor if divisor and self._weighs else loss
+            loss = self._hand_over(undivided, counts, share=1 / self._window)
         else:
-            loss = self._weigh(loss.mean() if self._trainer.args.n_gpu > 1 else loss, counts)
+            loss = loss.mean() if self._trainer.args.n_gpu > 1 else loss
+            loss = self._weigh(loss, counts, divisor)
         if progress.phase != "train":
             return self._for_own_metric(result, counts)
         return (loss, outputs) if isinstance(result, tuple) else loss
 
     def _for_own_metric(self, result: Any, counts: _Counts) -> Any:
         """The Trainer averages the ranks' losses, so give a rank's mean its share of the labels."""
-        labels, per_rank, _ = counts
+        labels, per_rank = counts.labels, counts.per_rank
         if not self._stock or labels is None or per_rank is None or self._ranks_in_count() == 1:
             return result
         loss, *others = result if isinstance(result, tuple) else (result,)
-        share = labels / per_rank
+        share = (labels / per_rank).to(loss.device)
         loss = torch.where(share == 0, 0.0, loss * share)
         return (loss, *others) if isinstance(result, tuple) else loss
 
@@ -136,32 +154,41 @@ class TrainerLoss:
             self._averages_tokens = off = WatchedFalse()
             args = self._trainer.args
             stack.enter_context(patch.object(args, "average_tokens_across_devices", off))
-        if self._observer is not None:
+        evaluates, amend = self._state.phase == "eval", None
+        own_code = not self._stock_method or self._trainer.compute_loss_func is not None
+        counted = evaluates or counts.given is not None  # An evaluation runs training's code.
+        if may_divide := own_code and self._division.left_to_subclass(counted=counted):
+            stack.enter_context(self._division.marking_windows())
+        if self._follows_model:
             if not self._stock_method:
                 self._observer.follow(model)
-            amend = None
             if self._stock_head and counts.per_rank is not None:
                 share = None if self._stock_count else 1 / self._window
                 amend = partial(_as_share, counts.per_rank, share)
+        if self._follows_model or may_divide or (self._weighs and evaluates):
             stack.enter_context(self._observer.watching(amend))
         return stack
 
     def _counts(self, inputs: Any, items: Any) -> _Counts:
         labels = models.count_labels(inputs, shifted=self._trainer._loss_shifts_labels)
+        labels = None if labels is None else labels.to(self._device)
+        counts = _Counts(labels, of_tokens=models.labels_tokens(inputs))
         if items is None:
-            return _Counts(labels)
+            return counts
         items = torch.as_tensor(items)
         # An evaluation keeps the NaN of a batch with no label, which the Trainer leaves out.
         least = int(self._state.phase == "train")
         per_rank = items.flatten()[0].clamp(min=least) / self._ranks_in_count()
         if self._stock and labels is not None:
             # Some heads divide by the count and some ignore it. With this one, all give a mean.
-            return _Counts(labels, per_rank, labels.clamp(min=least))
-        return _Counts(labels, per_rank, WatchedCount.of(per_rank if self._weighs else items))
+            given = labels.clamp(min=least)
+        else:
+            given = WatchedCount.of(per_rank if self._weighs else items)
+        return counts._replace(per_rank=per_rank.to(self._device), given=given)
 
-    def _weigh(self, loss: Tensor, counts: _Counts) -> Tensor:
-        """Deal with a loss that is not from `weighted_loss`."""
-        labels, per_rank, given = counts
+    def _weigh(self, loss: Tensor, counts: _Counts, divisor: int | None) -> Tensor:
+        """Deal with a loss that is not from `weighted_loss`, and was seen divided by `divisor`."""
+        labels, per_rank, given, _ = counts
         divided = isinstance(given, WatchedCount) and given.divided
         seen = self._targets_behind(loss)
         if self._stock and labels is not None:
@@ -175,8 +202,7 @@ class TrainerLoss:
         if seen is not None and seen.total is None and mean_is_final:
             return self._weigh_mean(loss, counts, seen.weight, seen.weight)
         if per_rank is None or not divided:
-            self._warn_where_joined(_PLAIN_MEAN.format(model=type(self._state.model).__name__))
-            self._host.supply(loss=self._undivided(loss.detach(), counts))
+            self._take_plain_mean(loss, counts, divisor)
             return loss
         if not WatchedCount.divided_a_loss:
             self._warn_where_joined(_ONLY_READ)
@@ -184,9 +210,9 @@ class TrainerLoss:
         if self._weighs and self._ranks_in_count() > 1 and may_have_factor:
             self._state.warn_once(_OWN_RANK_FACTOR)
         weight = labels if labels is not None and self._stock_count else per_rank / self._window
-        total = at_least_single(loss) * per_rank
+        total = at_least_single(loss).to(self._device) * per_rank
         if seen is not None and seen.total is not None and self._stock_count:
-            weight = seen.weight
+            weight = seen.weight.to(self._device)
         if self._weighs:
             return self._hand_over(weighted_loss(total, weight), counts, weight / per_rank)
         self._host.supply(loss=quotient(total.detach(), weight))
@@ -195,16 +221,45 @@ class TrainerLoss:
     def _targets_behind(self, loss: Tensor) -> Targets | None:
         """Return the targets that reached the loss, if it is the model's own."""
         observer = self._observer
-        if observer is None or not (self._stock_method or observer.is_models_own(loss)):
+        if not self._follows_model or not (self._stock_method or observer.is_models_own(loss)):
             return None
         return observer.targets
 
     def _weigh_mean(self, loss: Tensor, counts: _Counts, divisor: Any, weight: Tensor) -> Tensor:
         """Weigh a loss that is a sum over `divisor`."""
-        labels, per_rank, _ = counts
+        labels, per_rank = counts.labels, counts.per_rank
         share = 1 / self._window if per_rank is None or labels is None else labels / per_rank
-        total = at_least_single(loss) * divisor
-        return self._hand_over(weighted_loss(total, weight), counts, share)
+        total = at_least_single(loss).to(self._device) * divisor.to(self._device)
+        return self._hand_over(weighted_loss(total, weight.to(self._device)), counts, share)
+
+    def _take_plain_mean(self, loss: Tensor, counts: _Counts, divisor: int | None) -> None:
+        """Tell the run of a mean that keeps the Trainer's gradients."""
+        division, mean = self._division, loss.detach()
+        if self._stock_method and counts.given is not None and not self._weighs:
+            mean = mean / self._ranks_in_count()
+        if divisor := divisor or (self._window if division.declared else None):
+            mean = at_least_single(mean) * divisor
+        evaluates = self._weighs and self._state.phase == "eval"
+        if evaluates and (weight := self._evaluated_targets(loss, counts)) is not None:
+            self._weigh_mean(mean, counts, weight, weight)
+            return
+        message = _PLAIN_MEAN.format(model=type(self._state.model).__name__)
+        unseen = not divisor and division.left_to_subclass(counted=counts.given is not None)
+        self._warn_where_joined(message + _NOBODY_DIVIDES if unseen else message)
+        self._host.supply(loss=mean)
+
+    def _evaluated_targets(self, loss: Tensor, counts: _Counts) -> Tensor | None:
+        """Return what an evaluation's plain mean is over, or `None` for the batch's rows."""
+        if (seen := self._observer.targets_of_mean(loss)) is not None:
+            return seen.weight
+        labels = counts.labels if self._known_head else None
+        # The Trainer takes such a loss to be over its count of labels, and so does TRL, whose
+        # evaluation passes no count. A loss that had the count and ignored it may be anything.
+        expected = counts.given is None and not self._division.left_to_trainer(counted=True)
+        if counts.of_tokens and (labels is None or not expected):
+            model, guess = type(self._state.model).__name__, "rows" if labels is None else "labels"
+            self._state.warn_once(_LABELS_OR_ROWS.format(model=model, guess=guess))
+        return labels
 
     def _warn_where_joined(self, message: str) -> None:
         trainer = self._trainer
@@ -219,22 +274,20 @@ class TrainerLoss:
         if not self._known_head or labels is None or (microbatch and microbatch.calls):
             self._host.supply(loss=loss)
         else:
-            weighted_loss(at_least_single(loss) * labels, labels)
+            weighted_loss(at_least_single(loss).to(self._device) * labels, labels)
 
     def _hand_over(self, loss: Tensor, counts: _Counts, share: Tensor | float) -> Tensor:
         if self._state.phase != "train":
             self._host.supply(loss=loss)
             return loss
-        divides = self._trainer_divides(counts)
+        divides = self._division.left_to_trainer(counted=counts.given is not None)
         self.logged_share = share if self._weighs and not divides else 1.0
-        return self._host.weigh(loss, self._window if divides else 1)
-
-    def _undivided(self, loss: Tensor, counts: _Counts) -> Tensor:
-        """Return the mean in a loss that keeps the Trainer's gradients."""
-        if self._stock_method and counts.given is not None and not self._weighs:
-            loss = loss / self._ranks_in_count()
-        scaled_by_user = getattr(self._trainer, "loss_is_scaled_for_ga", None)
-        return loss * self._window if scaled_by_user and not self._stock_method else loss
+        if self._stock_step or not self._weighs:
+            return self._host.weigh(loss, self._window if divides else 1)
+        weighed = self._host.weigh(loss)
+        if weighed is not loss and weighed.requires_grad:
+            self._division.undo_in_backward(weighed)
+        return weighed
 
     @property
     def _window(self) -> int:
@@ -247,14 +300,6 @@ class TrainerLoss:
             return 1
         return trainer.accelerator.num_processes // trainer.get_tp_size()
 
-    def _trainer_divides(self, counts: _Counts) -> bool:
-        """Mirror `Trainer.training_step`. Should the two disagree, the run's audit raises."""
-        trainer = self._trainer
-        if (scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
-            return not scaled
-        by_count = trainer.model_accepts_loss_kwargs and counts.given is not None
-        return not by_count and trainer.compute_loss_func is None
-
 
 def _as_share(
     per_rank: Tensor, share: float | None, loss: Tensor, total: Tensor, weight: Tensor, count: Any
@@ -265,8 +310,9 @@ def _as_share(
     """
     if not WatchedCount.divided:  # The count is not the window's.
         return loss
-    main = (total / count).to(loss.device)
-    return main + (loss - main) * (weight.to(loss.device) / per_rank if share is None else share)
+    total, weight, per_rank = (each.to(loss.device) for each in (total, weight, per_rank))
+    main = total / (count.to(loss.device) if isinstance(count, Tensor) else count)
+    return main + (loss - main) * (weight / per_rank if share is None else share)
 
 
 def _overrides(trainer: Any, *methods: str) -> bool:

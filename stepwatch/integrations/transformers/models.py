@@ -74,6 +74,12 @@ def count_labels(batch: Any, *, shifted: bool) -> Tensor | None:
     return None
 
 
+def labels_tokens(batch: Any) -> bool:
+    """Whether rows may differ in how many labels they have."""
+    labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
+    return isinstance(labels, Tensor) and labels.ndim > 1 and not labels.is_floating_point()
+
+
 def _prepends_tokens(model: nn.Module) -> bool:
     """Whether PEFT puts virtual tokens before the inputs, which then predict the first label."""
     config: Any = getattr(model, "active_peft_config", None)

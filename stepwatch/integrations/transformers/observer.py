@@ -11,13 +11,17 @@ from torch.overrides import TorchFunctionMode
 
 from stepwatch.compat.autograd import version_of
 from stepwatch.compat.ops import never_a_frame
+from stepwatch.integrations.transformers.watched import Window
+
+_DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__")
 
 
 class Targets(NamedTuple):
-    """What a cross-entropy's mean divides by, and its result if the call took a sum instead."""
+    """What a cross-entropy's mean divides by, and the call's result: a sum or that mean."""
 
     weight: Tensor
     total: Tensor | None
+    mean: Tensor | None = None
 
 
 # Gives a model's loss anew, from that loss, its summed cross-entropy, its targets and its count.
@@ -25,9 +29,9 @@ Amend = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 
 
 class LossObserver(TorchFunctionMode):
-    """Notes the calls of `cross_entropy` and the model's own loss, with no read of the device.
+    """Notes calls of `cross_entropy`, divisions by the window, and the model's own loss.
 
-    The compiler traces its hooks, so they break no graph.
+    It never reads the device. The compiler traces its hooks, so they break no graph.
     """
 
     def __init__(self, cleanup: ExitStack) -> None:
@@ -36,6 +40,7 @@ class LossObserver(TorchFunctionMode):
         self._hooked: set[int] = set()
         self._calls: list[Targets | None] = []
         self._model_loss = _ModelLoss()
+        self._quotient: tuple[Tensor, int] | None = None
 
     @contextmanager
     def watching(self, amend: Amend | None) -> Iterator[None]:
@@ -62,6 +67,17 @@ class LossObserver(TorchFunctionMode):
         """Those of the only cross-entropy, if there was just one."""
         return self._calls[0] if len(self._calls) == 1 else None
 
+    def targets_of_mean(self, loss: Tensor) -> Targets | None:
+        """Those of the cross-entropy whose mean is this loss, or else those of the only mean."""
+        only = self.targets
+        likely = only if only is not None and only.mean is not None else None
+        return next((call for call in self._calls if call and call.mean is loss), likely)
+
+    def divisor_of(self, loss: Tensor) -> int | None:
+        """Return the window, if dividing by it is what gave this loss."""
+        seen, self._quotient = self._quotient, None
+        return seen[1] if seen is not None and seen[0] is loss else None
+
     def is_models_own(self, loss: Tensor) -> bool:
         """Whether a followed model returned this loss, and nothing has changed it in place."""
         latest, self._model_loss.latest = self._model_loss.latest, None
@@ -73,6 +89,8 @@ class LossObserver(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is F.cross_entropy:
             self._calls.append(_targets(result, *args, **(kwargs or {})))
+        elif len(args) == 2 and type(args[1]) is Window and func.__name__ in _DIVISIONS:
+            self._quotient = result, int(args[1])
         return result
 
 
@@ -123,6 +141,8 @@ def _targets(
     if reduction == "none" or target.is_floating_point():
         return None
     kept = target != options.get("ignore_index", -100)
-    if weight is None or reduction == "sum":
-        return Targets(kept.sum(), result if reduction == "sum" else None)
-    return Targets((weight.detach()[torch.where(kept, target, 0)] * kept).sum(), None)
+    if reduction == "sum":
+        return Targets(kept.sum(), result)
+    if weight is not None:
+        kept = weight.detach()[torch.where(kept, target, 0)] * kept
+    return Targets(kept.sum(), None, result)

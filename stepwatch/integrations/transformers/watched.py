@@ -55,6 +55,10 @@ def _note_use(divides: bool, *arguments: Any) -> bool:
     return meets_loss
 
 
+class Window(int):
+    """A number of microbatches, which the observer can tell from an equal number of rows."""
+
+
 class WatchedFalse(int):
     """A setting that is off, and remembers whether anything asked."""
 

@@ -1,0 +1,74 @@
+"""Who divides a microbatch's loss by the number of microbatches: the Trainer, or a subclass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.integrations.transformers.watched import Window
+
+
+class Division:
+    """Follows the division by the window, in `compute_loss` and in `training_step`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def left_to_trainer(self, *, counted: bool) -> bool:
+        """Mirror `Trainer.training_step`. Should the two disagree, the run's audit raises."""
+        trainer = self._trainer
+        if (scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
+            return not scaled
+        by_count = trainer.model_accepts_loss_kwargs and counted
+        return not by_count and trainer.compute_loss_func is None
+
+    def left_to_subclass(self, *, counted: bool) -> bool:
+        """Whether there are microbatches to divide by, and the Trainer does not."""
+        accumulates = self._trainer.args.gradient_accumulation_steps > 1
+        return accumulates and not self.left_to_trainer(counted=counted)
+
+    @property
+    def declared(self) -> bool:
+        """Whether the subclass says that its loss is divided, however it does that."""
+        trainer = self._trainer
+        if (scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
+            return bool(scaled)
+        # Before that attribute, a placeholder here was the way to turn the Trainer's division off.
+        return trainer.compute_loss_func is not None and not callable(trainer.compute_loss_func)
+
+    @contextmanager
+    def marking_windows(self) -> Iterator[None]:
+        """Make the real window and the configured one a `Window` each, for one `compute_loss`."""
+        places = [
+            (vars(self._trainer), "current_gradient_accumulation_steps"),
+            (vars(self._trainer.args), "gradient_accumulation_steps"),
+        ]
+        places = [(owner, name) for owner, name in places if name in owner]
+        for owner, name in places:
+            owner[name] = Window(owner[name])
+        try:
+            yield
+        finally:
+            for owner, name in places:  # The subclass may have set another number meanwhile.
+                owner[name] = int(owner[name])
+
+    def undo_in_backward(self, loss: Tensor) -> None:
+        """Cancel a later division of this loss by the window. Other factors are left to the audit.
+
+        The gradient tells, since a subclass's `training_step` can divide in any way, or not at all.
+        """
+        trainer, seed = self._trainer, torch.ones_like(loss)
+        if trainer.accelerator.scaler is not None:
+            seed = trainer.accelerator.scaler.scale(seed)
+        real = trainer.current_gradient_accumulation_steps
+        windows = {real, trainer.args.gradient_accumulation_steps} - {1}
+        loss.register_hook(partial(_undivided, seed, windows))
+
+
+def _undivided(seed: Tensor, windows: set[int], gradient: Tensor) -> Tensor:
+    for window in windows:
+        gradient = torch.where(torch.isclose(gradient * window, seed), seed, gradient)
+    return gradient

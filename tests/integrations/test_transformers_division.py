@@ -127,6 +127,7 @@ STEPS = {
 }
 
 
+@pytest.mark.filterwarnings("error:Your training_step")
 @pytest.mark.parametrize("passes_count", [False, True])
 @pytest.mark.parametrize("name", STEPS)
 def test_a_training_step_of_the_subclass(tmp_path, name, passes_count):
@@ -144,4 +145,13 @@ def test_a_training_step_of_the_subclass_under_a_grad_scaler(tmp_path):
 def test_another_factor_in_a_training_step_is_refused(tmp_path):
     watch(trainer := stepping(tmp_path, lambda _, loss: loss / 7))
     with pytest.raises(RuntimeError, match="division"):
+        trainer.train()
+
+
+def test_a_term_that_a_training_step_adds_is_warned_of(tmp_path):
+    def penalize(self, loss):
+        return (loss + self.model.lm_head.weight.square().sum()) / real(self)
+
+    watch(trainer := stepping(tmp_path, penalize))
+    with pytest.warns(UserWarning, match="Add it in compute_loss"):
         trainer.train()

@@ -83,6 +83,19 @@ def test_a_subclass_that_evaluates_with_no_count(tmp_path):
     on_ranks(2, _fine_tune, tmp_path, 2)
 
 
+def test_such_a_subclass_with_a_model_that_brings_its_own_code(tmp_path):
+    class OwnForCausalLM(tf.PreTrainedModel):
+        def __init__(self, inner):
+            super().__init__(tf.PreTrainedConfig())
+            self.inner = inner
+
+        def forward(self, input_ids, **kwargs):
+            return self.inner(input_ids)
+
+    model = OwnForCausalLM(build("LlamaForCausalLM"))
+    check(tmp_path, model, per_token(model), kind=FineTuner)
+
+
 def test_a_mean_that_ignores_the_count_is_weighted_by_its_labels_with_a_warning(tmp_path):
     model = build("LlamaForCausalLM")
     kind = with_loss(lambda model, x: masked_mean(model(x["input_ids"]).logits, x["labels"]))

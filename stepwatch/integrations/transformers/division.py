@@ -1,6 +1,6 @@
 """Who divides a microbatch's loss by the number of microbatches: the Trainer, or a subclass."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -8,14 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.compat.autograd import nodes_behind
+from stepwatch.compat.patches import wrap_method
+from stepwatch.core.state import State
 from stepwatch.integrations.transformers.watched import Window
+
+_ADDED_TERM = (
+    "Your training_step adds a term to the loss after compute_loss. Unless that term is 0, its "
+    "gradient has a wrong weight, and train/loss leaves it out. Add it in compute_loss."
+)
 
 
 class Division:
     """Follows the division by the window, in `compute_loss` and in `training_step`."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, state: State, *, own_step: bool) -> None:
+        self._trainer, self._state = trainer, state
+        self._awaited: Any = None  # The node of the weighed loss, until its backward pass.
+        if own_step:
+            wrap_method(state.cleanup, trainer.accelerator, "backward", self._backward)
 
     def left_to_trainer(self, *, counted: bool) -> bool:
         """Mirror `Trainer.training_step`. Should the two disagree, the run's audit raises."""
@@ -66,6 +77,22 @@ class Division:
         real = trainer.current_gradient_accumulation_steps
         windows = {real, trainer.args.gradient_accumulation_steps} - {1}
         loss.register_hook(partial(_undivided, seed, windows))
+        self._awaited = loss.grad_fn
+
+    def _backward(self, backward: Callable[..., None], loss: Tensor, **options: Any) -> None:
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None and _is_one_of_several_terms(awaited, loss.grad_fn):
+            self._state.warn_once(_ADDED_TERM)
+        backward(loss, **options)
+
+
+def _is_one_of_several_terms(term: Any, node: Any) -> bool:
+    while node is not None and node is not term:
+        earlier = [each for each, _ in node.next_functions if each is not None]
+        if len(earlier) != 1:
+            return term in nodes_behind(node)
+        (node,) = earlier
+    return False
 
 
 def _undivided(seed: Tensor, windows: set[int], gradient: Tensor) -> Tensor:

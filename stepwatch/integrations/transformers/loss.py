@@ -85,13 +85,13 @@ class TrainerLoss:
         self._stock_head = self._known_head and models.has_stock_forward(head)
         self._stock_loss = self._stock_head and models.has_stock_loss_function(head)
         self._stock_method = not _overrides(trainer, "compute_loss")
-        self._stock_step = not _overrides(trainer, "training_step")
+        self._own_step = self._weighs and _overrides(trainer, "training_step")
         self._stock_count = not _overrides(trainer, "get_batch_samples", "_get_num_items_in_batch")
         from_model = self._weighs and not trainer.compute_loss_func
         self._stock = from_model and self._stock_head and self._stock_method
         self._follows_model = from_model and head is not None
         self._observer = LossObserver(state.cleanup)
-        self._division = Division(trainer)
+        self._division = Division(trainer, state, own_step=self._own_step)
         self._device = trainer.args.device  # Of the counts. The loss may be made on another.
         self._averages_tokens = WatchedFalse()
         self.computed = False
@@ -252,10 +252,10 @@ class TrainerLoss:
         """Return what an evaluation's plain mean is over, or `None` for the batch's rows."""
         if (seen := self._observer.targets_of_mean(loss)) is not None:
             return seen.weight
-        labels = counts.labels if self._known_head else None
         # The Trainer takes such a loss to be over its count of labels, and so does TRL, whose
         # evaluation passes no count. A loss that had the count and ignored it may be anything.
         expected = counts.given is None and not self._division.left_to_trainer(counted=True)
+        labels = counts.labels if self._known_head or expected else None
         if counts.of_tokens and (labels is None or not expected):
             model, guess = type(self._state.model).__name__, "rows" if labels is None else "labels"
             self._state.warn_once(_LABELS_OR_ROWS.format(model=model, guess=guess))
@@ -282,7 +282,7 @@ class TrainerLoss:
             return loss
         divides = self._division.left_to_trainer(counted=counts.given is not None)
         self.logged_share = share if self._weighs and not divides else 1.0
-        if self._stock_step or not self._weighs:
+        if not self._own_step:
             return self._host.weigh(loss, self._window if divides else 1)
         weighed = self._host.weigh(loss)
         if weighed is not loss and weighed.requires_grad:

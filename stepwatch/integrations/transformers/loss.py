@@ -258,7 +258,9 @@ class TrainerLoss:
         labels = counts.labels if self._known_head or expected else None
         if counts.of_tokens and (labels is None or not expected):
             model, guess = type(self._state.model).__name__, "rows" if labels is None else "labels"
-            self._state.warn_once(_LABELS_OR_ROWS.format(model=model, guess=guess))
+            self._state.warn_once(
+                _LABELS_OR_ROWS.format(model=model, guess=guess), topic="batch size"
+            )
         return labels
 
     def _warn_where_joined(self, message: str) -> None:

@@ -5,12 +5,12 @@ import multiprocessing
 import os
 import sys
 import traceback
-from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from types import FrameType
 
 from stepwatch.callbacks.stall_guard.blame import STORE_LOST, Blame, blame, vanished
-from stepwatch.callbacks.stall_guard.heartbeats import Heard
+from stepwatch.callbacks.stall_guard.summary import RankSet, Summary
 from stepwatch.callbacks.stall_guard.watchdog import STDERR, Position, Watchdog
 from stepwatch.callbacks.uneven_data_guard import UnevenDataGuard
 from stepwatch.compat.ops import COMPILER_MODULES
@@ -23,6 +23,7 @@ from stepwatch.core.state import State, drop_at_end
 from stepwatch.distributed.side_group import wait_until
 
 _WIND_DOWN_PATIENCE = 20.0
+_DETAILED = 32  # For how many ranks that are alike the error has a place and a stack.
 _FETCHING = "in the {loader}, {around} step {step}"
 _COMPILERS = (*COMPILER_MODULES, "triton.compiler")
 _SAVERS = ("torch.serialization.save", "torch.distributed.checkpoint.", "safetensors.torch.save")
@@ -144,14 +145,16 @@ class StallGuard(Callback):
         if isinstance(error, GuardError | KeyboardInterrupt):
             return
         # A peer's death shows here as a closed connection, which names no rank.
-        before = heartbeats.listen()
+        failures = heartbeats.count_failures(new=1)
+        lines: list[str] = []
 
         def all_accounted_for() -> bool:
-            now = heartbeats.listen().items()
-            return all(h.heartbeat.ended or h.silent or h is not before[rank] for rank, h in now)
+            everyone = heartbeats.of_all_ranks()
+            lines[:] = vanished(everyone).lines if everyone else [STORE_LOST] * heartbeats.lost
+            return everyone is None or everyone.failures_seen >= failures
 
         wait_until(all_accounted_for, _WIND_DOWN_PATIENCE, pause=0.1)
-        if lines := [STORE_LOST] if heartbeats.lost else vanished(heartbeats.listen()).lines:
+        if lines:
             error.add_note(f"StallGuard: {' '.join(lines)}")
 
     def _move(self, place: str, current: Pass | None = None) -> None:
@@ -173,32 +176,31 @@ class StallGuard(Callback):
                 return self._checkpoint_timeout
         return 0.0
 
-    def _judge(self, heard: Mapping[int, Heard]) -> StallError:
+    def _judge(self, summary: Summary) -> StallError:
+        own, size = self._state.ranks.rank, self._state.ranks.size
         if self._watchdog.heartbeats.lost:
-            rank = self._state.ranks.rank
-            heard = {rank: heard[rank]}
-            found = Blame([], [f"rank {rank} is {heard[rank].heartbeat.place}.", STORE_LOST])
+            summary = self._watchdog.own
+            found = Blame([], [f"rank {own} is {self._watchdog.position.place}.", STORE_LOST])
         else:
-            found = blame(heard)
+            found = blame(summary)
             callbacks = self._state.callbacks
             if not found.culprits and not any(isinstance(c, UnevenDataGuard) for c in callbacks):
                 found.lines.append("UnevenDataGuard may say why.")
-        culprits, lines = found
-        first = min(culprits or heard)
-        heartbeats = {rank: each.heartbeat for rank, each in sorted(heard.items())}
-        idle = min(each.heartbeat.idle + each.age for each in heard.values())
-        stack = (
-            heartbeats[first].stack
-            and f"The stack of rank {first} ends:\n{heartbeats[first].stack}"
+        culprits = RankSet.union(summary.ranks[status] for status in found.culprits)
+        statuses = dict(
+            sorted((r, s) for s, ranks in summary.ranks.items() for r in islice(ranks, _DETAILED))
         )
+        shown = {r: s for r, s in statuses.items() if s in found.culprits} or statuses
+        first = min(shown)
+        stack = shown[first].stack and f"The stack of rank {first} ends:\n{shown[first].stack}"
         return StallError(
-            f"no progress for {idle:.1f} s: {' '.join(lines)}\n{stack}If the job is only slow, "
-            "raise StallGuard's timeout, first_step_timeout or checkpoint_timeout.",
-            step=heartbeats[first].step,
-            rank=first if culprits and not 1 < len(heard) == len(culprits) else None,
-            ranks=culprits,
-            places={rank: heartbeat.place for rank, heartbeat in heartbeats.items()},
-            stacks={rank: heartbeats[rank].stack for rank in culprits or heartbeats},
+            f"no progress for {summary.idle:.1f} s: {' '.join(found.lines)}\n{stack}If the job is "
+            "only slow, raise StallGuard's timeout, first_step_timeout or checkpoint_timeout.",
+            step=shown[first].step,
+            rank=first if culprits.size and not 1 < size == culprits.size else None,
+            ranks=list(range(size) if culprits.size == size else culprits),
+            places={rank: status.place for rank, status in statuses.items()},
+            stacks={rank: status.stack for rank, status in shown.items()},
         )
 
     def _end_process(self, error: BaseException) -> None:

@@ -1,15 +1,17 @@
 """The thread that notices when the training thread, and those of all other ranks, stand still."""
 
 import faulthandler
+import math
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 
-from stepwatch.callbacks.stall_guard.heartbeats import SILENCE, Heard, Heartbeat, Heartbeats
+from stepwatch.callbacks.stall_guard.heartbeats import SILENCE, Heartbeats
+from stepwatch.callbacks.stall_guard.summary import RankSet, Status, Summary
 from stepwatch.compat.distributed import collectives_begun
 from stepwatch.core.state import RankGroup, RunScoped
 
@@ -39,20 +41,22 @@ class Watchdog(RunScoped):
     _timeout: float
     position: Position
     _excuse: Callable[[FrameType], float]  # The allowance that the training's stack earns, or 0.
-    _judge: Callable[[Mapping[int, Heard]], BaseException]  # Makes the error.
+    _judge: Callable[[Summary], BaseException]  # Makes the error.
     _end: Callable[[BaseException], None]  # Ends the process.
 
     def __post_init__(self) -> None:
         position, timeout = self.position, self._timeout
-        self.heartbeats = Heartbeats(self._ranks, Heartbeat(0, position.place, 0, timeout))
+        self.heartbeats = Heartbeats(self._ranks, Status(0, position.place), timeout)
         self._interval = min(timeout / 10, SILENCE / 4)
         self._watched = threading.get_ident()
         self._armed_at = 0.0
         self._stopping = threading.Event()
         self._ending = False
+        self._sending = threading.RLock()  # Or an old heartbeat could overwrite a newer one.
+        self._looks_overdue = 0
         self._thread = threading.Thread(target=self._watch, name="stepwatch-stall", daemon=True)
         self._arm(position.allowance)
-        self.heartbeats.send(self._heartbeat())
+        self._send()
         self._thread.start()
 
     def move(self, position: Position) -> None:
@@ -65,13 +69,15 @@ class Watchdog(RunScoped):
         if position.allowance != earlier.allowance or position.ended:
             # What comes next may hold the GIL from its start, and peers go by the last heartbeat.
             self._arm(position.allowance)
-            self.heartbeats.send(self._heartbeat())
+            self._send(to_the_top=position.allowance > earlier.allowance or position.ended)
         elif position.since > self._armed_at + SILENCE / 2:
             self._arm(position.allowance)  # A store that holds up the thread must not end the job.
 
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
+        if self.position.ended:  # Ranks that ended at one moment may have overwritten each other.
+            self._send(to_the_top=True)
         faulthandler.cancel_dump_traceback_later()
 
     def _watch(self) -> None:
@@ -85,28 +91,36 @@ class Watchdog(RunScoped):
         if (frame := sys._current_frames().get(self._watched)) is not None:
             position.allowance = max(position.allowance, self._excuse(frame))
         del frame  # It keeps the step's tensors alive.
-        own = self._heartbeat()
-        self._arm(own.remaining if own.remaining > 0 else self._timeout)
-        self.heartbeats.send(own)
+        remaining = position.allowance - (time.monotonic() - position.since)
+        self._arm(remaining if remaining > 0 else self._timeout)
+        everyone = self._send()
         if (verdict := self.heartbeats.verdict()) is not None:
-            return verdict
-        # Listening begins early, because it takes time to tell that a rank is silent.
-        if own.idle < own.remaining:
+            return self._judge(verdict)
+        if everyone is None or everyone.remaining > 0 or self.position is not position:
+            self._looks_overdue = 0
             return None
-        heard = self.heartbeats.listen() | {self._ranks.rank: Heard(own, time.monotonic())}
-        if all(each.overdue for each in heard.values()) and self.position is position:
-            return self.heartbeats.agree_on(self._judge(heard))
-        return None
+        # What the others make of the last rank's collectives takes a look a level to get here.
+        self._looks_overdue += 1
+        if self._looks_overdue <= self.heartbeats.levels:
+            return None
+        return self._judge(self.heartbeats.agree_on(everyone))
 
-    def _heartbeat(self) -> Heartbeat:
-        position = self.position
-        idle = time.monotonic() - position.since
-        said = position.step, position.place, idle, position.allowance - idle, position.ended
-        if idle < position.allowance:
-            return Heartbeat(*said)
+    def _send(self, *, to_the_top: bool = False) -> Summary | None:
+        with self._sending:
+            position, rank = self.position, self._ranks.rank
+            idle = time.monotonic() - position.since
+            remaining = position.allowance - idle
+            # Comparing begins early, so that the answers have settled by the verdict.
+            standing = self.heartbeats.compare(collectives_begun() if idle > remaining else {})
+            stack = "" if remaining > 0 else self._stack()
+            status = Status(position.step, position.place, stack, position.ended, *standing)
+            seen = math.inf if position.ended else self.heartbeats.count_failures()
+            self.own = Summary({status: RankSet.between(rank, rank + 1)}, idle, remaining, seen)
+            return self.heartbeats.send(self.own, to_the_top=to_the_top)
+
+    def _stack(self) -> str:
         frame = sys._current_frames().get(self._watched)
-        stack = "".join(traceback.format_stack(frame, limit=8)) if frame else ""
-        return Heartbeat(*said, collectives_begun(), stack)
+        return "".join(traceback.format_stack(frame, limit=8)) if frame else ""
 
     def _arm(self, seconds: float) -> None:
         self._armed_at = time.monotonic()

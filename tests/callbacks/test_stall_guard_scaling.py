@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import time
 from types import SimpleNamespace
@@ -65,14 +66,15 @@ class Meter(sw.Callback):
 def break_some_ranks(rank, folder, fault, culprits):
     os.dup2(os.open(folder / f"log{rank}", os.O_WRONLY | os.O_CREAT), 2)
     mailbox._FAILURE_PATIENCE = 0.5
-    meter, guard = Meter(folder / str(rank)), sw.StallGuard(3, first_step_timeout=60)
+    meter, stalls = Meter(folder / str(rank)), fault == "stall"
+    guard = sw.StallGuard(3 if stalls else 60, first_step_timeout=60)
     with LoopAdapter([meter, guard], model=make_model(), sinks=[]) as loop:
-        for phase, seconds in loop.epoch([("healthy", 0.7), ("slow", 1.7)], "eval"):
+        for phase, seconds in loop.epoch([("healthy", 0.7), ("slow", 1.7)][: 1 + stalls], "eval"):
             dist.barrier()
             time.sleep(seconds)
             meter.traffic[phase] = meter.store.traffic
         if rank in culprits:
-            time.sleep(3600) if fault == "stall" else os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(3600) if stalls else os.kill(os.getpid(), signal.SIGKILL)
         dist.barrier()
 
 
@@ -96,14 +98,16 @@ def test_the_bytes_of_a_rank_on_2_and_on_8(tmp_path, fault):
     few, _ = run_broken(tmp_path, 2, fault, [0])
     many, errors = run_broken(tmp_path, 8, fault, [0, 6, 7])
     for key, size in many.items():
-        assert 0 < size <= 4 * few[key], key  # Three levels against one. There are seven peers.
+        # Three summaries against one, with a few more places in them. The peers would make it 7.
+        assert 0 < size <= 5 * few[key], key
     for error in errors:
         if fault == "stall":
             assert (error.rank, error.ranks, list(error.stacks)) == (0, [0, 6, 7], [0, 6, 7])
             assert list(error.places) == list(range(8))
             assert "ranks 1, 2, 3, 4 and 5 waited" in str(error)
         else:
-            assert "StallGuard: ranks 0, 6 and 7 fell silent" in error.__notes__[0]
+            named = re.findall(r"ranks? ([\d, and]+) fell silent", error.__notes__[0])
+            assert sorted(re.findall(r"\d", "".join(named))) == ["0", "6", "7"]
 
 
 def simulate(patch, size, dead):

@@ -3,6 +3,7 @@
 import faulthandler
 import multiprocessing
 import os
+import re
 import sys
 import traceback
 from contextlib import suppress
@@ -139,7 +140,9 @@ class StallGuard(Callback):
     def _explain_failure(self, state: State, error: BaseException) -> None:
         self._failing = True
         step, heartbeats = state.step, self._watchdog.heartbeats
-        place = f"at step {step}, where it failed with {headline(error)[:200]}"
+        # Without the peer's address, the ranks that only lost a connection say the same.
+        said = re.sub(r" \[[\w.:]+\]:\d+", "", headline(error))
+        place = f"at step {step}, where it failed with {said[:200]}"
         allowance = self._timeout + _WIND_DOWN_PATIENCE
         self._watchdog.move(Position(step, place, allowance, ended=True))
         if isinstance(error, GuardError | KeyboardInterrupt):

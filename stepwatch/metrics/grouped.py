@@ -12,6 +12,7 @@ from stepwatch.compat.tensors import widen
 from stepwatch.metrics.accumulator import Accumulator, Partial, Partials
 from stepwatch.metrics.catalogue import FUSED, summary_columns, summary_fields
 from stepwatch.metrics.kernels import PEAKS, SUMS, Summarizer
+from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.pieces import Piece, as_rows, blocks
 from stepwatch.metrics.plan import StatisticPlan
 from stepwatch.metrics.reductions import Bundle, Count, Max, Min, Sum, maxima, sums
@@ -68,6 +69,8 @@ class GroupedStatistics(Accumulator):
 
     def update(self, pieces: Sequence[Piece], due: Tensor | None = None) -> None:
         """Add pieces of tensors. If `due` is a false tensor, the state stays as it is."""
+        # The kernels check the others.
+        require_memory([p.values for p in pieces if self._plans or p.mask is not None])
         if self._fused:
             self._add_summaries(pieces, due)
         for piece in pieces if self._plans else ():

@@ -15,10 +15,16 @@ from stepwatch.core.errors import CaptureError, WarnOnce
 from stepwatch.core.progress import Progress
 from stepwatch.core.schedule import Schedule
 from stepwatch.core.state import RunScoped
+from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.taps.gradient_hooks import unseen_by_training
 from stepwatch.taps.graph_plan import GraphPlan
 
 deliveries: list["Delivery"] = []  # That of each run in progress.
+
+
+def require_activation(source: str, module: str, *tensors: Tensor | None) -> None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    require_memory(present, lambda _: f"The {source!r} of {module or 'the model'}")
 
 
 @dataclass(eq=False)
@@ -31,6 +37,7 @@ class Watch(RunScoped):
             `output_grad` from compiled code, where zeros may stand for no gradient, it is whether
             the tensor has any other value.
         on_lost: Is called if some of the step's `output_grad` cannot be had, which is warned of.
+        source: What it watches, such as `"output"`.
     """
 
     _delivery: "Delivery"
@@ -39,6 +46,7 @@ class Watch(RunScoped):
     strict: bool
     mask: Tensor | None = None
     on_lost: Callable[[], object] = tuple
+    source: str = ""
 
     @property
     def missed(self) -> bool:
@@ -199,7 +207,9 @@ class Delivery:
         graphed: bool,
     ) -> None:
         gating = self.capture.gated if graphed and not self.capture.in_region else nullcontext
-        for listener in self.wanted(listeners, graphed=graphed):
+        if listeners := self.wanted(listeners, graphed=graphed):
+            require_activation(listeners[0].source, module, tensor, mask)
+        for listener in listeners:
             with self._delivering, unseen_by_training(), gating():
                 listener.mask = mask
                 listener.function(module, tensor.detach())

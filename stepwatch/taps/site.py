@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from stepwatch.compat.autograd import backward_accumulates, backward_id, in_backward
 from stepwatch.compat.tensors import widen
 from stepwatch.distributed.inventory import Inventory
-from stepwatch.taps.delivery import Delivery, Watch
+from stepwatch.taps.delivery import Delivery, Watch, require_activation
 from stepwatch.taps.gradient_hooks import hook_gradient, unseen_by_training
 
 sites_by_token: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
@@ -61,6 +61,7 @@ class Site:
         if tensor is not None:
             self._deliver(self.listeners["input"], tensor)
         if self._wanted("residual"):
+            require_activation("input", self.name, tensor)
             with unseen_by_training():  # A copy, since the module may work in place.
                 copy = None if tensor is None else tensor.detach().clone()
             self._inputs[threading.get_ident()].append(copy)
@@ -83,6 +84,7 @@ class Site:
                 "Give its parallel style use_local_output=False, or match= the layer around it."
             )
         if before is not None and before.shape == tensor.shape:
+            require_activation("output", self.name, tensor)
             with unseen_by_training():
                 residual = widen(tensor) - widen(before)
             self._deliver(listeners, residual)

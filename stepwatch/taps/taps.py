@@ -30,6 +30,7 @@ class Taps:
 
     def add(self, watch: Watch, source: str, modules: Iterable[str]) -> None:
         """For a name of `observe`, the function is told the innermost of `modules` that called."""
+        watch.source = source
         sites = [self._site(entry) for entry in local_modules(self.inventory, modules)]
         if source not in MODULE_SOURCES:
             self.delivery.listen(source, watch, grouped=bool(sites))

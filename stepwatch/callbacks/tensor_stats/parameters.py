@@ -9,12 +9,14 @@ from torch import Tensor
 
 from stepwatch.callbacks.tensor_stats.statistics import ParameterStatistics
 from stepwatch.compat.tensors import foreach_copy_, widen
+from stepwatch.compat.trees import local
 from stepwatch.core.errors import listed
 from stepwatch.core.state import Row, RunScoped, State
 from stepwatch.distributed.collectives import spreads
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.shard import Shard
 from stepwatch.metrics.grouped import GroupedStatistics
+from stepwatch.metrics.kernels.freed import require_memory
 
 Held = list[tuple[Shard, int, Tensor]]  # A shard, its group, and its values in some tensor.
 
@@ -70,6 +72,8 @@ class ParameterWatcher(RunScoped):
         return merged.compute()
 
     def _values(self) -> Held:
+        parts = [local(shard.parameter) for shard, _ in self._shards]
+        require_memory(parts, lambda index: f"The parameter {self._shards[index][0].name}")
         reduced = self._inventory.reduced_parameters()
         return [
             (s, g, s.own_part(reduced.get(s.parameter, s.parameter) if reduced else s.parameter))
@@ -89,6 +93,7 @@ class ParameterWatcher(RunScoped):
         if len(present) < len(gradients):
             groups = compress(groups, [gradient is not None for gradient in gradients])
         if self._replica_groups or not self._add_whole(self._statistics.values, present, groups):
+            require_memory(present)
             every = zip(self._trained, self._trained_groups, gradients, strict=True)
             self._measure([entry for entry in every if entry[2] is not None])
 

@@ -34,7 +34,7 @@ def find_spans(tensors: Sequence[Tensor]) -> tuple[Spans, list[int]]:
 
 def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
     """Settle the usual tensors with no Python for each, which costs as much as reading one."""
-    if not all(map(_owns_its_values, set(map(type, tensors)))):
+    if not all(map(owns_its_values, set(map(type, tensors)))):
         return None
     try:
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -42,7 +42,7 @@ def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
         return None
     formats = list(map(FORMATS.get, map(_dtype_of, tensors)))
     held = all(addresses) and None not in set(formats) and not any(map(Tensor.is_neg, tensors))
-    if held and all(map(_is_dense, filterfalse(Tensor.is_contiguous, tensors))):
+    if held and all(map(is_dense, filterfalse(Tensor.is_contiguous, tensors))):
         return Spans(addresses, list(map(Tensor.numel, tensors)), cast(list[int], formats))
     return None
 
@@ -50,21 +50,21 @@ def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
 def _span(tensor: Tensor) -> tuple[int, int, int] | None:
     if tensor.layout is not torch.strided or tensor.dtype not in FORMATS:
         return None
-    if not _owns_its_values(type(tensor)):
+    if not owns_its_values(type(tensor)):
         return None
     address, count = tensor.data_ptr(), tensor.numel()
     # Lazy zeros and lazy negations do not hold their values in memory.
-    if (count and not address) or tensor.is_neg() or not _is_dense(tensor):
+    if (count and not address) or tensor.is_neg() or not is_dense(tensor):
         return None
     return address, count, FORMATS[tensor.dtype]
 
 
-def _owns_its_values(kind: type[Tensor]) -> bool:
+def owns_its_values(kind: type[Tensor]) -> bool:
     """A subclass that wraps other tensors has an address too, with no memory behind it."""
     return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     """Whether its elements leave no gaps."""
     channels_last = tensor.is_contiguous(memory_format=torch.channels_last)  # quick to ask
     return channels_last or in_memory_order(tensor).is_contiguous()

@@ -11,6 +11,7 @@ from torch import Tensor
 from stepwatch.compat.tensors import count_dispatch_modes, foreach_copy_, wide_device
 from stepwatch.metrics.kernels.choice import FusedKernel, fused_kernel_name, load_fused_kernel
 from stepwatch.metrics.kernels.columns import COLUMNS, PEAKS, SUMS, join_rows
+from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.kernels.memory import find_spans
 from stepwatch.metrics.kernels.portable import PortableKernel, summarize_for_compiler
 
@@ -21,7 +22,7 @@ class Summarizer:
     """Reduces each tensor of a list to one float64 row: the columns `SUMS`, then `PEAKS`.
 
     Sums are accumulated in float64, and counts and peaks are exact. NaN and inf propagate. An empty
-    tensor gives sums of 0 and peaks of -inf.
+    tensor gives sums of 0 and peaks of -inf. One whose memory has been freed is an error.
 
     The kernel is numba's on CPU and Triton's on CUDA, where those are installed, and otherwise the
     portable one. `STEPWATCH_KERNEL=portable|numba|triton` allows no other fused kernel than the one
@@ -68,6 +69,7 @@ class Summarizer:
             rows = [summarize_for_compiler(tensor) for tensor in tensors]
             rows = [row.to(rows[0].device) for row in rows]
         else:
+            require_memory(tensors)
             # Scratch made in inference mode could not be written to outside it.
             with torch.inference_mode(False), torch.no_grad():
                 devices = list(map(_device_of, tensors))

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from stepwatch.metrics.kernels import Summarizer
 from tests.metrics.kernels.support import Recording, assert_summarizes
@@ -42,6 +43,34 @@ def test_keeps_no_input_alive(summarize):
 def test_follows_reallocated_tensors(summarize):
     for tensors in [samples() for _ in range(3)]:
         assert_summarizes(summarize(tensors), tensors)
+
+
+@pytest.mark.parametrize("left", [0, 396], ids=["freed", "one element short"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x[50:],
+        lambda x: x[1::2],
+        lambda x: x.view(10, 10).t(),
+        AsyncCollectiveTensor,
+    ],
+    ids=["whole", "offset", "gaps", "transposed", "wrapped"],
+)
+def test_memory_that_a_tensor_has_lost_is_an_error(summarize, view, left):
+    whole = torch.ones(100)
+    tensor = view(whole)
+    whole.untyped_storage().resize_(left)
+    for tensors in ([tensor], [torch.ones(3), tensor]):
+        with pytest.raises(RuntimeError, match=r"shape \(\d.*float32.*memory has been freed"):
+            summarize(tensors)
+
+
+def test_what_is_left_of_a_shrunken_storage_is_read(summarize):
+    whole = torch.arange(100.0)
+    tensors = [whole[:10], whole[1:10:2], whole[9].expand(500), whole[50:50]]
+    whole.untyped_storage().resize_(40)
+    assert_summarizes(summarize(tensors), tensors)
 
 
 def test_inference_mode_and_then_outside_it(summarize):

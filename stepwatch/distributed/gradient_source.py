@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stepwatch.compat.tensors import foreach_mul_, group_by_device_and_dtype, uncoalesced_values
 from stepwatch.compat.trees import local
+from stepwatch.metrics.kernels.freed import require_memory
 
 
 def stored_values(gradient: Tensor) -> Tensor:
@@ -47,6 +48,7 @@ class GradientSource:
         stored = [stored_values(grad) for p in parameters if (grad := self.read(p)) is not None]
         if not stored:
             return False
+        require_memory(stored)
         if shared := _overlapping(stored):
             # Autograd gives the terms of a sum one buffer, which must not be multiplied for each.
             owners = [parameter for parameter in parameters if parameter.grad is not None]

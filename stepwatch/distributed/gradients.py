@@ -10,6 +10,14 @@ from stepwatch.compat.distributed import is_dtensor
 from stepwatch.distributed.collectives import is_partial, laid_out_like
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.shard import Shard
+from stepwatch.metrics.kernels.freed import require_memory
+
+
+def name_freed_gradient(inventory: Inventory) -> None:
+    """Raise an error with its parameter's name if a gradient has lost its memory."""
+    found = {shard.name: inventory.gradient_of(shard.parameter) for shard in inventory.shards}
+    held = {name: gradient for name, gradient in found.items() if gradient is not None}
+    require_memory(list(held.values()), lambda index: f"The gradient of {list(held)[index]}")
 
 
 class GradientParts(Mapping[str, Tensor]):

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from stepwatch.core.progress import Microbatch, Pass, Phase
 from stepwatch.core.state import Row
+from stepwatch.distributed.gradients import name_freed_gradient
 from stepwatch.loss import misuse
+from stepwatch.metrics.kernels.freed import FreedMemoryError
 from stepwatch.run import active
 from stepwatch.run.assembly import Assembly
 from stepwatch.run.dispatch import outside_inference_mode
@@ -151,10 +153,13 @@ class Run(Assembly):
         self.taps.skips.check()
         self.tracker.finalize(announced=announced, read=self.reads_gradients)
         self.progress.ready = True
-        self.loss.correct(had_gradients=self.tracker.accumulated)
-        self.watchers.hand_over_gradients()
         try:
+            self.loss.correct(had_gradients=self.tracker.accumulated)
+            self.watchers.hand_over_gradients()
             self.dispatcher.call("on_gradients_ready", self.step_row)
+        except FreedMemoryError:
+            name_freed_gradient(self.inventory)  # Whoever read it knew no name.
+            raise
         finally:
             self.reduced_gradients.clear()
 

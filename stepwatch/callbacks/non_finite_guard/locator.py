@@ -12,6 +12,7 @@ from stepwatch.compat.autograd import in_backward, next_node_number, node_number
 from stepwatch.compat.trees import tensors_in
 from stepwatch.core.state import State
 from stepwatch.distributed.gradient_source import stored_values
+from stepwatch.metrics.kernels.freed import is_freed
 from stepwatch.taps.gradient_hooks import unseen_by_training
 from stepwatch.taps.module_hooks import ModuleHook
 
@@ -121,4 +122,4 @@ def _is_older(first: int, node: Any) -> bool:
 def _floats(tree: Any) -> list[Tensor]:
     floats = (t for t in tensors_in(tree) if t.is_floating_point() or t.is_complex())
     # isfinite() has no kernel for nested tensors, nor for most 8-bit floats.
-    return [tensor for tensor in floats if not tensor.is_nested and tensor.itemsize > 1]
+    return [t for t in floats if not t.is_nested and t.itemsize > 1 and not is_freed(t)]

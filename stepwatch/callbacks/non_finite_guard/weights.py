@@ -10,6 +10,7 @@ from stepwatch.core.errors import listed
 from stepwatch.core.state import RunScoped, State
 from stepwatch.distributed.gradient_source import stored_values
 from stepwatch.distributed.shard import Shard
+from stepwatch.metrics.kernels.freed import is_freed
 
 
 class Spoiled(NamedTuple):
@@ -66,7 +67,7 @@ class Weights(RunScoped):
     def _values(self) -> Iterator[tuple[Shard, Tensor]]:
         for shard in self._state.inventory.shards:
             parameter = shard.parameter
-            if not (nn.parameter.is_lazy(parameter) or parameter.is_meta):
+            if not (nn.parameter.is_lazy(parameter) or parameter.is_meta or is_freed(parameter)):
                 values = stored_values(shard.own_part(parameter))
                 if values.dtype.itemsize > 1:  # Quantized and float8 weights lack these operations.
                     yield shard, values

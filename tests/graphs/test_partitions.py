@@ -32,7 +32,7 @@ class Model(torch.nn.Module):
 
 
 def rows(prepare):
-    model, sources = Model(), ("input", "output", "output_grad", "hidden")
+    model, sources = Model(), ("input", "output", "residual", "output_grad", "hidden")
     forward = prepare(model)
     callbacks = [sw.MicrobatchLoss(), *(sw.TensorStats(source, "l2") for source in sources)]
     batches = [(torch.randn(3, 4), torch.tensor(weight)) for weight in (1.0, 3.0, 2.0, 5.0)]

@@ -63,4 +63,4 @@ def _clearly_held(tensors: Sequence[Tensor]) -> bool:
 
 
 def _dense_end(tensor: Tensor) -> int:
-    return tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    return int(tensor.storage_offset()) * tensor.itemsize + tensor.nbytes

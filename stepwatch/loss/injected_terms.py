@@ -24,7 +24,7 @@ def watch_for_injection(undo: ExitStack, roots: Sequence[Any], tell: Callable[[s
         if isinstance(node, BackwardCFunction) and len(node.next_functions) > 1:
             # A scalar that is a leaf is a parameter, such as a temperature.
             computed = [not hasattr(earlier, "variable") for earlier, _ in node.next_functions]
-            found = partial(tell, node.name().removesuffix("Backward"))
+            found = partial(tell, type(node).__name__.removesuffix("Backward"))
             undo.enter_context(node.register_hook(partial(_see, computed, found)))
 
 

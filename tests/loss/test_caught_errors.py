@@ -5,12 +5,14 @@ from contextlib import nullcontext, suppress
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import stepwatch as sw
+from stepwatch.integrations.lightning import LightningAdapter
 from stepwatch.integrations.loop import LoopAdapter
-from tests.support.hosts import run
+from tests.support.hosts import QUIET_TRAINER, Automatic, Batches, adapter_options, run
 from tests.support.jobs import (
     Job,
     assert_matches,
@@ -197,6 +199,26 @@ def test_a_step_function_that_catches_the_error(host, zeroes):
     else:
         with pytest.raises(RuntimeError, match=UNUSABLE.format(1)):
             run(host, job)
+
+
+@pytest.mark.parametrize("loss_of", [weighted, plain_mean])
+def test_the_hosts_own_backward_pass_fails(loss_of):
+    class Catching(Automatic):
+        def backward(self, loss):
+            fails = self.trainer.fit_loop.epoch_loop.batch_idx == 1
+            with self.net[0].bias.register_hook(out_of_memory if fails else torch.clone):
+                try:
+                    loss.backward()
+                except torch.OutOfMemoryError:
+                    self.zero_grad()
+
+    job = Job(BATCHES[:3], loss=loss_of)
+    expected = plain_mean(job.model, BATCHES[2]).item()
+    adapter = LightningAdapter(**adapter_options(job))
+    trainer = Trainer(callbacks=[adapter], max_epochs=1, accumulate_grad_batches=3, **QUIET_TRAINER)
+    trainer.fit(Catching(job), Batches(job.loader))
+    assert job.column("train/weight") == [2 if loss_of is weighted else 1]
+    assert job.column("train/loss") == job.column("train/epoch_loss") == [pytest.approx(expected)]
 
 
 def _one_rank_fails(rank):

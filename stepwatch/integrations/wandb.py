@@ -1,5 +1,7 @@
 """Rows in a Weights & Biases run."""
 
+from __future__ import annotations  # A host's logger may bring a wandb that has no `wandb.Run`.
+
 import os
 import pickle
 import threading
@@ -54,7 +56,7 @@ class WandbSink(BackgroundSink):
             return wandb.run
         return self._run
 
-    def _destination(self) -> "_History":
+    def _destination(self) -> _History:
         if (run := self._open_run()) is not None:
             return _History(run)
         if self._pickled_run is not None and self._pickled_run.pid != os.getpid():

@@ -343,6 +343,21 @@ def test_on_log_gets_each_steps_own_epoch_and_fails_alone(tmp_path):
     assert column(ours, "epoch") == [epoch for _, epoch, _ in seen]
 
 
+def test_a_reporter_that_counts_its_own_steps_gets_only_the_trainers_values(tmp_path):
+    class Live(tf.integrations.DVCLiveCallback):
+        __init__ = on_train_begin = on_train_end = lambda *_, **__: None
+
+        def on_log(self, args, state, control, logs, **_):
+            seen.append(logs)
+
+    seen = []
+    TransformersAdapter().attach(trainer := small(tmp_path, parts={"callbacks": [Live()]}))
+    with one_warning("Live counts its own steps"):
+        trainer.train()
+    assert ["train_runtime" in logs for logs in seen] == [True]
+    assert steps_with(trainer.state.log_history, "train/loss") == [1, 2]
+
+
 def test_a_key_that_a_trainer_logs_stays_its_own(tmp_path):
     class Logs(tf.Trainer):
         def log(self, logs, *args):

@@ -169,7 +169,7 @@ def _kind_for(reporter: Any) -> type[_Reporter]:
             return run.info.run_id if run and self._is_stock and self.logger._initialized else None
 
         def flush(self) -> None:
-            if self.logger._initialized:
+            if self.logger._initialized and self._log.trainer.is_world_process_zero():
                 mlflow.flush_async_logging()
 
     return MLflow

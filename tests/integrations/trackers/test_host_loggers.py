@@ -1,6 +1,7 @@
 """The hosts' loggers for MLflow and W&B, against the real trackers."""
 
 import json
+import time
 
 import lightning.pytorch as pl
 import mlflow
@@ -9,7 +10,7 @@ import wandb
 
 import stepwatch as sw
 from stepwatch.integrations.transformers import TransformersAdapter
-from tests.integrations.test_loggers import STEPS, Rescue, one_warning, run_lightning
+from tests.integrations.test_loggers import STEPS, Recorder, Rescue, one_warning, run_lightning
 from tests.integrations.test_transformers import small
 from tests.integrations.trackers.test_sinks import only, run
 from tests.support.hosts import Batches
@@ -88,6 +89,16 @@ def test_the_trainers_mlflow_run_gets_its_rows_from_any_thread(store, tmp_path, 
         trainer.train()
     assert steps_in(rescue.seen, "grad/l2--lm_head.weight") == STEPS[:7]
     assert sum("train/loss" in keys for keys in requests) < 4
+
+
+@only("mlflow-files")
+def test_a_slow_logger_that_uses_the_active_run_stays_in_its_thread(store, job):
+    def log(values, step):
+        time.sleep(0.005)
+        mlflow.log_metric("loss", values.get("train/loss", 0.0), step)
+
+    run_lightning(job, Recorder(log))
+    assert steps_in(store.series(), "loss") == [*STEPS, STEPS[-1]]
 
 
 def history(store):

@@ -231,7 +231,7 @@ class Host:
         results.supply(outputs, loss)
         results.supply_returned(returned)
 
-    def weigh(self, loss: Tensor, divisor: float = 1) -> Tensor:
+    def weigh(self, loss: Tensor, divisor: float | Tensor = 1) -> Tensor:
         """Return the loss for a trainer that will divide it by `divisor` and call `backward`."""
         return self._running().loss.weigh_returned(loss, divisor)
 

@@ -113,7 +113,7 @@ class LossScaler:
         if not self._seeded and torch.is_autocast_enabled(kind := call.device.type):
             self._saw_fp16 |= torch.get_autocast_dtype(kind) == torch.float16
 
-    def weigh_returned(self, loss: Tensor, divisor: float) -> Tensor:
+    def weigh_returned(self, loss: Tensor, divisor: float | Tensor) -> Tensor:
         """Return the loss for a host that will divide it by `divisor` and run the backward pass."""
         microbatch = self._progress.microbatch
         if microbatch is None or microbatch.ended:
@@ -157,7 +157,7 @@ class LossScaler:
         gradient = call.derivative(gradient)
         return gradient / call.like_loss(self._reference) if self.scaling else gradient
 
-    def through_returned(self, call: Call, gradient: Tensor, divisor: float) -> Tensor:
+    def through_returned(self, call: Call, gradient: Tensor, divisor: float | Tensor) -> Tensor:
         """Return the gradient of a host's whole loss."""
         if not self._trains():
             return gradient
@@ -165,6 +165,7 @@ class LossScaler:
         if self.scaling is None:
             return gradient
         weight = call.weight if self.scaling == "weight" else self._one
+        divisor = divisor.to(self._device) if isinstance(divisor, Tensor) else divisor
         return gradient * call.like_loss(weight.to(self._device) * divisor / self._reference)
 
     def close_microbatch(self, microbatch: Microbatch) -> None:
@@ -336,7 +337,9 @@ class _Returned(torch.autograd.Function):
     """Gives a host's whole loss, with any terms added to the call, the weight of the call."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, call: Call, divisor: float, scaler: LossScaler) -> Tensor:
+    def forward(
+        ctx: Any, loss: Tensor, call: Call, divisor: float | Tensor, scaler: LossScaler
+    ) -> Tensor:
         ctx.returned, ctx.divisor, ctx.scaler = call, divisor, scaler
         return loss.to(call.dtype, copy=True)
 

@@ -54,7 +54,8 @@ class HostLogger:
         self.history, self.warn = History(), WarnOnce()
         self._waiting: Rows = []
         self._lock = threading.RLock()
-        self._callers: list[int] = []  # The threads in which the user is calling the logger.
+        self._training_thread = threading.get_ident()
+        self._users_calls = 0  # In progress, in that thread.
         self._thread: _LoggerThread | None = None
         self._slow_calls = 0
         self._sending: int | None = None  # The thread whose calls are ours, and not the user's.
@@ -131,7 +132,7 @@ class HostLogger:
     def drain(self) -> None:
         self.write([])
         # A signal's handler may have come between, and the thread would wait for this one.
-        if threading.get_ident() not in (self._sending, *self._callers):
+        if not (self._users_calls and threading.get_ident() == self._training_thread):
             self._end_thread()
 
     def close(self) -> None:
@@ -160,22 +161,23 @@ class HostLogger:
                 self._sending = None
 
     def _call_when_free(self, row: Row) -> None:
-        while self._callers:  # The lock alone would let a backlog keep the user waiting.
+        while self._users_calls:  # The lock alone would let a backlog keep the user waiting.
             time.sleep(0.001)
         self._call(row)
 
     def _on_call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._sending == (caller := threading.get_ident()):
+        # A logger may have a thread of its own, for which a call that holds the lock is waiting.
+        if (caller := threading.get_ident()) == self._sending or caller != self._training_thread:
             return method(*args, **kwargs)
         given = (*args, *(kwargs[name] for name in _KEY_ARGUMENTS if name in kwargs))
         keys = next((each for each in given if isinstance(each, str | Mapping)), ())
-        self._callers.append(caller)
+        self._users_calls += 1
         try:
             with self._lock:
                 self.hear([keys] if isinstance(keys, str) else keys)
                 return method(*args, **kwargs)
         finally:
-            self._callers.remove(caller)
+            self._users_calls -= 1
 
     def _give_up(self, keys: set[str]) -> None:
         written = keys & self.history.ours

@@ -160,6 +160,22 @@ def test_a_slow_logger_that_is_tied_to_its_thread_gets_every_row(job):
     assert steps_with(logger.rows, "train/loss") == STEPS
 
 
+def test_a_logger_may_wait_for_a_thread_of_its_own_that_calls_it(job):
+    class Delegates(Recorder):
+        def log_dict(self, payload, step):
+            worker = threading.Thread(target=self.log, args=(payload, step), daemon=True)
+            worker.start()
+            worker.join(10)
+            assert not worker.is_alive()
+
+        log = Recorder.log_dict
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*stepwatch's")
+        run_tnt(job, logger := Delegates())
+    assert steps_with(logger.rows, "train/loss") == STEPS
+
+
 class Rescue(sw.Callback):
     """Ends the run from a thread, as `StallGuard` does, and then calls `look`."""
 

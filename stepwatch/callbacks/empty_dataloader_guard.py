@@ -93,7 +93,7 @@ class EmptyDataloaderGuard(Callback):
         current, phase = state.progress.passes[-1], state.phase
         loader = name_loader(phase, current.name)
         empty, cause = _find_empty_ranks(state, loader, current.loader, not current.microbatches)
-        if not empty:
+        if not empty or (phase != "train" and current.earlier):  # A resumed one may be done.
             return
         if len(empty) < state.ranks.size or phase != "train":
             raise _error(state, phase, loader, empty, cause, [state.epoch])

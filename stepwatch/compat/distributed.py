@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 DDP_BUFFER_SYNC = "_sync_buffers"  # The method in which DDP waits for rank 0's buffers.
+DDP_JOIN_END = "_sync_final_model"  # The one that all ranks call as they leave `join()`.
 
 _STAGE_MODULE = "torch.distributed.pipelining.stage"
 _DRY_RUNS = ("_forward_metadata_inference", "_shape_inference")  # The name depends on the version.
@@ -19,6 +20,11 @@ _DRY_RUNS = ("_forward_metadata_inference", "_shape_inference")  # The name depe
 
 def store_of(group: Any) -> Any:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def device_types_of(group: Any) -> set[str]:
+    """Return those for which the group has a backend, however that was spelt."""
+    return {device.type for device in group._device_types}
 
 
 def timeouts_of(group: Any) -> Iterator[timedelta]:
@@ -35,6 +41,16 @@ def collectives_begun() -> dict[str, int]:
             with suppress(RuntimeError):  # Not every backend counts.
                 counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
+
+
+def joinable(model: nn.Module) -> nn.Module | None:
+    """Return the DDP wrapper that is in `join()`, or has been."""
+    wrappers = (m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel))
+    return next((wrapper for wrapper in wrappers if wrapper._join_config.enable), None)
+
+
+def join_raises(wrapper: Any) -> bool:
+    return wrapper._join_config.throw_on_early_termination
 
 
 def is_dtensor(tensor: Any) -> bool:

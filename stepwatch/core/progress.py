@@ -82,6 +82,7 @@ class Pass:
         name: The loader's name, where there are several.
         earlier: How many microbatches the pass had before the run was resumed.
         follows_resume: Whether it is the first training pass after a resume.
+        whole_length: Of the loader of an evaluation that a checkpoint was taken in.
         abandoned: Whether a plain loop has left it with `break`, and it has yet to be ended.
         leaves_traces: Whether any of its microbatches had a loss or outputs.
     """
@@ -91,10 +92,16 @@ class Pass:
     name: str | None
     earlier: int = 0
     follows_resume: bool = False
+    whole_length: int | None = None
     abandoned: bool = False
     leaves_traces: bool = False
     microbatches: int = 0
     microbatch: Microbatch | None = None
+
+    @property
+    def scope(self) -> str:
+        """Metrics have a state for each."""
+        return "/".join(filter(None, (self.phase, self.name)))
 
 
 def length_of(items: Any) -> int | None:
@@ -105,12 +112,17 @@ def length_of(items: Any) -> int | None:
         return None
 
 
+def is_restorable(loader: Any) -> bool:
+    return hasattr(loader, "load_state_dict")
+
+
 class Progress:
     """Where the run is. Only the run changes it.
 
     Attributes:
         training: False for a run that only evaluates or predicts.
         steps: How many steps are finished.
+        closing: The latest step whose end has begun.
         epochs: How many training epochs have begun.
         passes: Those that are open. An evaluation may be inside a training pass.
         microbatches: How many the step in progress has begun.
@@ -125,7 +137,7 @@ class Progress:
 
     def __init__(self, optimizers: list[Optimizer], *, training: bool) -> None:
         self.optimizers, self.training = optimizers, training
-        self.steps = self.epochs = self.microbatches = 0
+        self.steps = self.closing = self.epochs = self.microbatches = 0
         self.passes: list[Pass] = []
         self.last_phase: Phase = "train" if training else "eval"
         self.last_backward = -1
@@ -159,6 +171,11 @@ class Progress:
     @property
     def all_stepped(self) -> bool:
         return self.ready and len(self.stepped) == len(self.optimizers)
+
+    @property
+    def taken(self) -> int:
+        """How many steps the weights have behind them, whether or not the last one has ended."""
+        return max(self.steps + self.all_stepped, self.closing)
 
     @property
     def skipping(self) -> bool:

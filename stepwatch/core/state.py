@@ -54,6 +54,9 @@ class RankGroup(Protocol):
     def meet(self, purpose: str, *numbers: int) -> list[Span]:
         """Return the span of each of up to four whole numbers, in one collective."""
 
+    def all_reduce_in_step(self, tensor: Tensor, op: Any = ...) -> None:
+        """Reduce a tensor in place, on its device. Nothing checks that all ranks do."""
+
 
 class State(RunScoped, ABC):
     """A read-only view of the run, which every hook is given.

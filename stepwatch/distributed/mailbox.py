@@ -24,12 +24,28 @@ class Mailbox:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
 
+    def attend(self, moment: str) -> None:
+        """Count for the ranks that ask if this moment is `unanimous`, without waiting."""
+        if self._size > 1:
+            with contextlib.suppress(RuntimeError):
+                self._store.add(f"came/{moment}", 1)
+
+    def attended(self, moment: str) -> bool:
+        """Whether any rank is known to have come to this moment."""
+        with contextlib.suppress(RuntimeError):
+            return self._size > 1 and self._store.check([f"came/{moment}"])
+        return False
+
     def unanimous(self, moment: str, patience: float) -> bool:
         """Return whether all ranks come to this moment in time. All get the same answer."""
-        self._store.add(f"came/{moment}", 1)
-        everyone = self._poll(f"came/{moment}", patience)
-        # The first verdict binds all, or a straggler could meet while the others train on.
-        return self._store.compare_set(f"verdict/{moment}", "", str(everyone)) == b"True"
+        if self._size == 1:
+            return True
+        self.attend(moment)
+        with contextlib.suppress(RuntimeError):
+            everyone = self._poll(f"came/{moment}", patience)
+            # The first verdict binds all, or a straggler could meet while the others train on.
+            return self._store.compare_set(f"verdict/{moment}", "", str(everyone)) == b"True"
+        return False
 
     def tell(self, cause: str, detail: Any) -> None:
         """Say why this rank fails. The store keeps the first few different causes."""
@@ -58,11 +74,15 @@ class Mailbox:
         with contextlib.suppress(RuntimeError):
             self._store.add("last/spoken", 1)
             self._lower("last/lowest")
-            self._climb(value, combine)
+            self.offer(value, combine)
             root = _node(self._height, 0)
             if _wait(lambda: self._store.check([root]), patience):
                 return self.get(root)
         return None
+
+    def is_wanted(self) -> bool:
+        """Whether any rank has come to `reduce`."""
+        return self._store.check(["last/spoken"])
 
     def is_lowest(self) -> bool:
         """After `reduce`: whether no lower rank has come to it."""
@@ -106,7 +126,8 @@ class Mailbox:
     def _height(self) -> int:
         return (self._size - 1).bit_length()
 
-    def _climb(self, value: T, combine: Callable[[T, T], T]) -> None:
+    def offer(self, value: T, combine: Callable[[T, T], T]) -> None:
+        """Give this rank's value to the others' `reduce`. Offering it again does no harm."""
         for level in range(self._height):
             index = self._rank >> level
             self.put(_node(level, index), value)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepwatch.compat.distributed import device_types_of
 from stepwatch.core.errors import GuardError, RankMismatchError, name_ranks, warn
 from stepwatch.core.progress import Progress
 from stepwatch.core.state import Span
@@ -49,6 +50,7 @@ class Ranks:
         self._tripped: GuardError | None = None
         self.raised: GuardError | None = None
         self._group, self.store = open_side_group() if self.size > 1 else (None, None)
+        self._job_devices = device_types_of(dist.group.WORLD) if self.size > 1 else ()
         self.mailbox = Mailbox(self.store, self.rank, self.size)
 
     def close(self) -> None:
@@ -115,6 +117,15 @@ class Ranks:
         """After a meeting: reduce a CPU tensor over ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, op, self._group)
+
+    def all_reduce_in_step(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        """Reduce with no meeting and no wait, in the job's own group if that serves the device."""
+        if tensor.device.type in self._job_devices:
+            dist.all_reduce(tensor, op)
+        else:
+            self.meet(f"the gradients of step {self._progress.steps + 1}")
+            self.all_reduce(on_host := tensor.cpu(), op)
+            tensor.copy_(on_host)
 
     def trip(self, error: GuardError, moment: str) -> None:
         """Raise `error` on all ranks: now if they all trip at this moment, else when next met."""

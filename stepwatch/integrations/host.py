@@ -174,12 +174,14 @@ class Host:
         *,
         finished_epochs: int | None = None,
         may_be_empty: bool = True,
+        goes_on: bool = False,
     ) -> bool:
         """Begin a pass unless it is open already, and return whether it is new.
 
         Args:
             finished_epochs: By the trainer's count. It tells if a resumed epoch goes on.
             may_be_empty: False if no resume could explain a loader without a batch.
+            goes_on: Whether the trainer resumes an evaluation that a checkpoint was taken in.
         """
         run = self._running(phase)
         if run.progress.passes and (run.state.phase, run.state.loader) == (phase, name):
@@ -187,7 +189,7 @@ class Host:
         run.resumed &= may_be_empty
         if finished_epochs is not None and finished_epochs >= run.progress.epochs:
             run.end_resumed_epoch()
-        run.begin_pass(phase, loader, name)
+        run.begin_pass(phase, loader, name, may_go_on=goes_on)
         return True
 
     def end_pass(self, phase: Phase) -> None:
@@ -255,6 +257,10 @@ class Host:
         if self._run is not None and self.state:
             self._run.dispatcher.notify(event, detail)
 
+    def all_ranks_at(self, moment: str) -> bool:
+        """Return whether all ranks name this moment within seconds. Those that do, agree on it."""
+        return self._running().ranks.mailbox.unanimous(moment, lifecycle.PATIENCE)
+
     def report(self) -> None:
         """Report now, for a trainer that is about to read the values. All ranks must call it."""
         self._running().settle()
@@ -271,6 +277,10 @@ class Host:
     def fail(self, error: BaseException) -> None:
         """End the run, if there is one, with the rows so far. It does not raise `error`."""
         self._end(lambda run: lifecycle.fail(run, error))
+
+    def exit(self, error: SystemExit) -> None:
+        """At `sys.exit(0)`: `finish` if all ranks are ending, and else end as `fail` does."""
+        self._end(lambda run: lifecycle.exit_cleanly(run, error))
 
     def state_dict(self) -> dict[str, Any]:
         """Report, and return the state of all ranks. During a run, every rank must call it."""

@@ -87,8 +87,10 @@ class LoopAdapter(Adapter):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        if error is None:
             self._host.finish()
+        elif isinstance(error, SystemExit) and not error.code:
+            self._host.exit(error)
         else:
             self._host.fail(error)
 

@@ -13,7 +13,6 @@ from itertools import islice
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stepwatch.compat.autograd import backward_accumulates, backward_id, in_backward
@@ -217,7 +216,7 @@ class LossScaler:
         if self._size > 1:
             # A rank with no loss of its own, such as an early pipeline stage, takes part too.
             total = total * self.weighted
-            dist.all_reduce(total)
+            self._inventory.ranks.all_reduce_in_step(total)
         if "plain" in self.kinds and not self.weighted:
             return
         inventory, topology = self._inventory, self._inventory.topology
@@ -328,7 +327,7 @@ class LossScaler:
             weight = self._one * 0  # Other stages are not here to be asked.
         elif self._size > 1:
             weight = weight.to(self._device) / self._size
-            dist.all_reduce(weight)
+            self._inventory.ranks.all_reduce_in_step(weight)
         usable = (weight > 0) & (weight < math.inf)
         self._reference.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), 256.0))
 

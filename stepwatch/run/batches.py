@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import TypeVar
 
+from stepwatch.compat.distributed import joinable
 from stepwatch.core.progress import Pass, Phase
+from stepwatch.run.joining import Joining, unwatched
 from stepwatch.run.run import Run
 
 Batch = TypeVar("Batch")
@@ -14,6 +16,9 @@ Batch = TypeVar("Batch")
 def batches_of(
     run: Run, loader: Iterable[Batch], phase: Phase, name: str | None
 ) -> Iterator[Batch]:
+    if run.apart:
+        yield from unwatched(run, loader)
+        return
     run.end_abandoned()
     batches: Iterable[Batch] = loader
     if phase == "train":
@@ -25,6 +30,8 @@ def batches_of(
             if first := list(islice(rest, 1)):
                 run.end_resumed_epoch()
             batches = chain(first, rest) if first else ()
+        if run.ranks.size > 1 and (ddp := joinable(run.setup.model)) is not None:
+            batches = Joining(run, ddp, batches)
     run.begin_pass(phase, loader, name)
     current = run.progress.passes[-1]
     first_was_idle = False
@@ -49,6 +56,8 @@ def batches_of(
             stacklevel=3,
         )
     run.end_pass()
+    if isinstance(batches, Joining):
+        yield from batches.rest()
 
 
 def _return_to(run: Run, current: Pass) -> bool:

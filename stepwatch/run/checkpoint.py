@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from stepwatch.core.errors import warn
-from stepwatch.core.progress import length_of
+from stepwatch.core.progress import is_restorable, length_of
+from stepwatch.run.open_evaluation import OpenEvaluation
+from stepwatch.run.reports.pending_row import added
 from stepwatch.run.run import Run
 
 FORMAT = 1
+_EVALUATION = "open evaluation"  # Beside the callbacks in a rank's share. No class has that name.
 
 Checkpoint = dict[str, Any]
 
@@ -23,22 +26,34 @@ def gather(run: Run) -> Checkpoint:
 
 
 def own_share(run: Run) -> bytes:
-    metrics = run.metric_states.save()
+    metrics = run.metric_states.save(marked=_open_window(run) > 0)
     callbacks = run.callbacks.named.items()
     share = {name: {"state": c.state_dict(), "metrics": metrics[name]} for name, c in callbacks}
-    return to_bytes(share)
+    evaluating = run.progress.passes and run.progress.phase != "train"
+    means = run.pass_rows[-1].means() if evaluating else run.resumed_means
+    return to_bytes(share | ({_EVALUATION: {"state": {}, "means": means}} if means else {}))
 
 
 def assemble(run: Run, shares: list[bytes]) -> Checkpoint:
-    open_epoch = run.resumed_epoch
+    """The state is that after the last step that was taken. One that is open will begin anew."""
+    step = run.progress.taken
+    open_epoch, open_evaluation = run.resumed_epoch, run.resumed_evaluation
     for current in run.progress.passes:
         if current.phase == "train":
             done = current.earlier + current.microbatches
             open_epoch = {"microbatches": done, "complete": done == length_of(current.loader)}
+            own = max(0, current.microbatches - _open_window(run))
+            # A restored loader keeps its length. Any other is only what remained of the epoch.
+            given = own + current.earlier * is_restorable(current.loader)
+            complete = given == length_of(current.loader)
+            open_epoch = {"microbatches": current.earlier + own, "complete": complete}
+        else:
+            open_evaluation = OpenEvaluation.of(current, step)
     loaded = {share: from_bytes(share, trusted=True) for share in set(shares)}
-    return at_position(run.progress.steps, run.progress.epochs) | {
+    return at_position(step, run.progress.epochs) | {
         "open_epoch": open_epoch,
-        "open_window": run.progress.microbatches,
+        "open_evaluation": open_evaluation and open_evaluation._asdict(),
+        "open_window": _open_window(run),
         "loss_reference": run.loss.saved_reference(),
         "ranks": [loaded[share] for share in shares],
     }
@@ -47,6 +62,10 @@ def assemble(run: Run, shares: list[bytes]) -> Checkpoint:
 def complete(checkpoint: Checkpoint) -> Checkpoint:
     """Read the shares that a failed run has left in the store."""
     return checkpoint | {"ranks": checkpoint["ranks"][:]}
+
+
+def _open_window(run: Run) -> int:
+    return run.progress.microbatches if run.progress.taken == run.progress.steps else 0
 
 
 def check_loadable(checkpoint: Checkpoint) -> Checkpoint:
@@ -88,6 +107,8 @@ def at_position(step: int, epoch: int) -> Checkpoint:
 def load_position(run: Run, checkpoint: Checkpoint) -> None:
     run.progress.steps, run.progress.epochs = checkpoint["step"], checkpoint["epoch"]
     run.resumed_epoch = checkpoint["open_epoch"]
+    if evaluation := checkpoint.get("open_evaluation"):
+        run.resumed_evaluation = OpenEvaluation(**evaluation)
     run.resumed = run.progress.steps > 0
     run.capture.advance(run.progress.steps + 1)
     run.loss.restore_reference(checkpoint["loss_reference"])
@@ -107,6 +128,7 @@ def load_callbacks(run: Run, checkpoint: Checkpoint) -> None:
     # Every saved rank's metrics go to exactly one rank, however many there are now.
     shares = ranks[run.ranks.rank :: run.ranks.size]
     own = (shares or ranks)[0]
+    run.resumed_means = added(s[_EVALUATION]["means"] for s in shares if _EVALUATION in s)
     for name, callback in run.callbacks.named.items():
         if name in own:
             if own[name]["state"]:

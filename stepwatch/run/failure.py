@@ -39,6 +39,7 @@ def wind_down(run: Run, error: BaseException, patience: float | None = None) -> 
     Args:
         patience: The most seconds for each of two waits: for the other ranks to come, and to leave.
     """
+    run.ending = True
     run.dispatcher.running = None  # A thread that is stuck may be in a hook.
     mailbox, step, notice = run.ranks.mailbox, run.state.step, None
     with best_effort():
@@ -47,21 +48,14 @@ def wind_down(run: Run, error: BaseException, patience: float | None = None) -> 
     with best_effort():
         if run.progress.ready and run.progress.stepped and not run.capture.active:
             run.close_step(managed=False)
-    share, waiting, remains, shares = None, Waiting.nothing(), None, None
+    (own, shares), remains = own_remains(run), None
     with best_effort():
-        share = checkpoint.own_share(run) if run.started else None
-    with best_effort():  # The device may be what has failed.
-        waiting = run.reporter.waiting()
-    with best_effort():
-        if share is not None:
-            shares = StoredShares(run.ranks, share)
-        own = Remains(waiting, share is not None, digest(share or b""))
         remains = mailbox.reduce(own, Remains.joined, patience)
     with best_effort():
         if notice is not None:
             notice = _first_cause(run, error, notice)
     with best_effort():
-        _salvage(run, error, waiting, remains, shares)
+        _salvage(run, error, own.waiting, remains, shares)
     if notice and (not isinstance(error, SystemExit) or error.code) and mailbox.is_lowest():
         _announce(run, notice)  # Rank 0 speaks, unless it is stuck or dead.
     for bound in run.callbacks.hooks["on_exception"]:
@@ -74,11 +68,24 @@ def wind_down(run: Run, error: BaseException, patience: float | None = None) -> 
     mailbox.leave_together(patience)
 
 
-def wind_down_within(run: Run, error: BaseException, patience: float) -> None:
+def own_remains(run: Run) -> tuple[Remains, StoredShares | None]:
+    """Return this rank's waiting rows, and leave its share of the checkpoint in the store."""
+    share, waiting, shares = None, Waiting.nothing(), None
+    with best_effort():
+        if run.started:
+            shares = StoredShares(run.ranks, share := checkpoint.own_share(run))
+    with best_effort():  # The device may be what has failed.
+        waiting = run.reporter.waiting()
+    return Remains(waiting, shares is not None, digest(share or b"")), shares
+
+
+def wind_down_within(
+    run: Run, error: BaseException, seconds: float, patience: float | None = None
+) -> None:
     """In yet another thread, since reading the rows from a stuck device never ends."""
-    closer = threading.Thread(target=wind_down, args=(run, error), daemon=True)
+    closer = threading.Thread(target=wind_down, args=(run, error, patience), daemon=True)
     closer.start()
-    closer.join(patience)
+    closer.join(seconds)
     innocent = set(range(run.ranks.size)) - set(vars(error).get("ranks", ()))
     if closer.is_alive() and run.ranks.rank == min(innocent, default=0):
         _announce(run, Notice.of(error, run.progress.steps))

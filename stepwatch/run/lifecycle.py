@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
-from stepwatch.run import checkpoint, failure
+from stepwatch.core.errors import warn
+from stepwatch.distributed.ranks import RankLostError
+from stepwatch.run import checkpoint, failure, standby, termination
 from stepwatch.run.checkpoint import Checkpoint
 from stepwatch.run.dispatch import outside_inference_mode
 from stepwatch.run.run import Run
+from stepwatch.run.signals import in_bookkeeping, interrupted_frame
 from stepwatch.run.state import RunState
+
+PATIENCE = 2.0  # Seconds in which a signal reaches all ranks.
+_EXIT = "an exit with code 0"
 
 
 def start_early(run: Run) -> None:
@@ -32,6 +39,8 @@ def start(run: Run, saved: Checkpoint | None) -> None:
     run.state = run.dispatcher.state = state = RunState(run)
     with failing(run):
         run.attach()
+        termination.listen(run)
+        standby.begin(run)
         state.attach()
         if saved is not None:
             checkpoint.load_position(run, saved)
@@ -51,33 +60,83 @@ def start(run: Run, saved: Checkpoint | None) -> None:
 
 def save(run: Run) -> Checkpoint:
     """Report, and return the state of all ranks. Every rank must call it."""
+    if run.apart and run.last_state is not None:
+        return checkpoint.check_loadable(run.last_state)
+    if (frame := interrupted_frame()) and not _all_can_report(run, frame):
+        return _save_alone(run)
     run.dispatcher.notify("checkpoint")
     run.ranks.meet("the checkpoint", mend="Call state_dict() on every rank, then save it on one.")
-    run.end_abandoned()
-    run.settle()
+    if frame is None:
+        run.end_abandoned()
+    run.settle_for_checkpoint(interrupted=frame is not None)
     with run.own_row() as row:
         run.dispatcher.call("on_checkpoint", row)
     run.report("the checkpoint")
     return checkpoint.check_loadable(checkpoint.gather(run))
 
 
+def _all_can_report(run: Run, interrupted: FrameType) -> bool:
+    """In a signal handler. Another rank may be blocked in a collective that waits for this one."""
+    if in_bookkeeping(interrupted) or run.capture.active:
+        return False
+    return run.ranks.mailbox.unanimous(f"a signal {_moment(run)}", PATIENCE)
+
+
+def _save_alone(run: Run) -> Checkpoint:
+    if run.ranks.size > 1:
+        warn(
+            "The signal did not find all ranks at one step, so stepwatch's state has only the "
+            f"metrics of rank {run.ranks.rank}, and the values of a resumed epoch will lack the "
+            "others'. To keep all, set a flag in the handler, and save between two steps."
+        )
+    return checkpoint.check_loadable(checkpoint.assemble(run, [checkpoint.own_share(run)]))
+
+
 @outside_inference_mode()
 def finish(run: Run) -> None:
     with failing(run):
-        while run.progress.passes:
-            run.end_pass()
-        run.settle()
-        if run.progress.training:
-            run.end_resumed_epoch()
-            with run.own_row() as row:
-                run.dispatcher.call("on_train_end", row)
-        run.report("the end of the run")
-        with run.own_row() as row:
-            run.dispatcher.call("on_run_end", row)
-        run.report("the end of the run")
-        run.last_state = checkpoint.gather(run)
+        try:
+            if not run.apart:
+                _finish_together(run)
+        except RankLostError:
+            if not run.ranks.mailbox.attended(_EXIT):
+                raise
+            warn("Another rank has exited, so the hooks at the end of the run are left out.")
+            fail(run, SystemExit(0))
+    run.ending = True
     run.reporter.close()
     run.close()
+
+
+def exit_cleanly(run: Run, error: SystemExit) -> None:
+    """Finish if all ranks are ending. Any that train on may be waiting for this one."""
+    run.ranks.mailbox.attend(_EXIT)
+    if run.ranks.mailbox.unanimous(f"the end {_moment(run)}", PATIENCE):
+        finish(run)
+    else:
+        fail(run, error)
+
+
+def _finish_together(run: Run) -> None:
+    run.ranks.mailbox.attend(f"the end {_moment(run)}")
+    while run.progress.passes:
+        run.end_pass()
+    run.settle()
+    if run.progress.training:
+        run.end_resumed_epoch()
+        with run.own_row() as row:
+            run.dispatcher.call("on_train_end", row)
+    run.report("the end of the run")
+    with run.own_row() as row:
+        run.dispatcher.call("on_run_end", row)
+    run.report("the end of the run")
+    run.last_state = checkpoint.gather(run)
+
+
+def _moment(run: Run) -> str:
+    """Ranks with the same one will have the same rows, and can meet."""
+    progress = run.progress
+    return f"after step {progress.taken}, in {len(progress.passes)} passes"
 
 
 def fail(run: Run, error: BaseException) -> None:

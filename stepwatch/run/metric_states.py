@@ -1,5 +1,6 @@
 """The torchmetrics attributes of callbacks: their device, and a state for each phase and loader."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -87,13 +88,16 @@ class MetricStates:
         self._shelved: dict[tuple[str, str, str], MetricState] = {}
         # Further ranks' saved states and their scopes. Only the metric knows how they merge.
         self._unmerged: dict[tuple[str, str], list[tuple[str, MetricState]]] = {}
+        self._adopted: list[tuple[str, str, Metric]] = []
+        self._marked: dict[tuple[str, str, str], MetricState] = {}
         for _, _, metric in self._metrics():
             metric.reset()
         self.adopt()
 
     def adopt(self) -> None:
         """Move metrics to the device, and give their saved state to any that a hook has made."""
-        for owner, path, metric in self._metrics():
+        self._adopted = list(self._metrics())
+        for owner, path, metric in self._adopted:
             if metric.device != self._device:
                 metric.to(self._device)
             for scope, more in self._unmerged.pop((owner, path), ()):
@@ -137,11 +141,25 @@ class MetricStates:
             self._scope = scope
         self.adopt()
 
-    def save(self) -> dict[str, Saved]:
+    def mark(self) -> None:
+        """Keep the states as a step begins, for a checkpoint after which it would begin anew."""
+        self._marked = {(TRAIN, owner, path): _copied(m) for owner, path, m in self._adopted}
+
+    def unmark(self) -> None:
+        self._marked = {}
+
+    def forget(self, scope: str) -> None:
+        """Drop the saved states of an evaluation that does not go on."""
+        self._shelved = {key: state for key, state in self._shelved.items() if key[0] != scope}
+        for more in self._unmerged.values():
+            more[:] = [each for each in more if each[0] != scope]
+
+    def save(self, *, marked: bool) -> dict[str, Saved]:
         """Return copies on the CPU, by owner."""
         live = {(self._scope, owner, path): _current(m) for owner, path, m in self._metrics()}
+        earlier = self._marked if marked else {}
         saved: dict[str, Saved] = {owner: {} for owner in self._owners}
-        for (scope, owner, path), state in (self._shelved | live).items():
+        for (scope, owner, path), state in (self._shelved | live | earlier).items():
             saved[owner].setdefault(scope, {})[path] = _moved(state, torch.device("cpu"))
         return saved
 
@@ -166,6 +184,14 @@ class MetricStates:
 
 def _current(metric: Metric) -> MetricState:
     return {name: vars(metric)[name] for name in _own_defaults(metric)}
+
+
+def _copied(metric: Metric) -> MetricState:
+    """The tensors in a list state are only ever added to."""
+    return {
+        name: state.detach().clone() if isinstance(state, Tensor) else copy.copy(state)
+        for name, state in _current(metric).items()
+    }
 
 
 def _install(metric: Metric, state: MetricState) -> None:

@@ -17,6 +17,7 @@ from stepwatch.run import active
 from stepwatch.run.assembly import Assembly
 from stepwatch.run.dispatch import outside_inference_mode
 from stepwatch.run.metric_states import TRAIN
+from stepwatch.run.open_evaluation import describe_gap
 from stepwatch.run.padding import describe_repeats
 from stepwatch.run.reports.pending_row import Logged, PendingRow
 
@@ -32,23 +33,45 @@ class Run(Assembly):
     """
 
     @outside_inference_mode()
-    def begin_pass(self, phase: Phase, loader: Any = None, name: str | None = None) -> None:
-        """Begin an epoch, or go on with the training epoch that a checkpoint was taken in."""
+    def begin_pass(
+        self, phase: Phase, loader: Any = None, name: str | None = None, *, may_go_on: bool = True
+    ) -> None:
+        """Begin a pass, or go on with the one that a checkpoint was taken in.
+
+        Args:
+            may_go_on: False if the host begins an evaluation anew, whatever its loader.
+        """
         self.settle()
         current = Pass(phase, loader, name)
-        goes_on = phase == "train" and self.resumed_epoch is not None
-        if phase == "train":
+        row = PendingRow(self.device)
+        if phase != "train":
+            goes_on = self._resume_evaluation(current, row, may_go_on=may_go_on)
+        else:
+            goes_on = self.resumed_epoch is not None
             current.follows_resume, self.resumed = self.resumed, False
             current.earlier = self.resumed_epoch["microbatches"] if self.resumed_epoch else 0
             self.resumed_epoch = None
             self.progress.epochs += not goes_on
         self.progress.passes.append(current)
-        self.pass_rows.append(PendingRow(self.device))
+        self.pass_rows.append(row)
         self.progress.last_phase = phase
         self._switch_metrics()
-        with self.own_row() if phase == "train" else nullcontext(self.pass_rows[-1]) as row:
-            self.dispatcher.call("on_epoch_start", row, managed=not goes_on)
+        with self.own_row() if phase == "train" else nullcontext(row) as first:
+            self.dispatcher.call("on_epoch_start", first, managed=not goes_on)
         self.metric_states.adopt()
+
+    def _resume_evaluation(self, current: Pass, row: PendingRow, *, may_go_on: bool) -> bool:
+        if (saved := self.resumed_evaluation) is None or saved.scope != current.scope:
+            return False
+        means, self.resumed_means, self.resumed_evaluation = self.resumed_means, {}, None
+        if saved.step == self.progress.steps:
+            current.whole_length = saved.length
+            if may_go_on and saved.microbatches and saved.goes_on_with(current.loader):
+                current.earlier = saved.microbatches
+                row.go_on_from(means)
+                return True
+        self.metric_states.forget(saved.scope)
+        return False
 
     def end_resumed_epoch(self) -> None:
         """End the epoch that a checkpoint was taken in, when the host begins a new one instead."""
@@ -67,6 +90,8 @@ class Run(Assembly):
     def begin_microbatch(self, batch: Any, closes_epoch: bool | None = None) -> None:
         self.end_item()
         current = self.progress.passes[-1]
+        if current.phase == "train" and not (self.progress.microbatches and current.microbatches):
+            self.metric_states.mark()
         current.microbatch = Microbatch(batch, closes_epoch)
         current.microbatches += 1
         self.progress.microbatches += current.phase == "train"
@@ -181,7 +206,23 @@ class Run(Assembly):
         if self.progress.ready and self.progress.phase == "train":
             self.end_step()
 
+    def settle_for_checkpoint(self, *, interrupted: bool) -> None:
+        """As `settle`, but a step that the optimizer has yet to take stays open.
+
+        Args:
+            interrupted: Whether a signal has fallen here, which may be in a backward pass.
+        """
+        progress = self.progress
+        to_apply = progress.skipping or any(p.grad is not None for p in self.inventory.parameters)
+        due = progress.ready and not progress.stepped and to_apply
+        if progress.phase != "train":
+            if not interrupted and progress.microbatch is not None and progress.microbatch.used:
+                self.end_microbatch()
+        elif progress.all_stepped or not (interrupted or due):
+            self.settle()
+
     def end_step(self) -> None:
+        self.progress.closing = self.progress.steps + 1
         self.tracker.end_step()
         self.close_step()
         if self.progress.steps % self.settings.report_every == 0:
@@ -196,6 +237,7 @@ class Run(Assembly):
             weighted = loss.corrects and (plain or self.ranks.size > 1)
             self._queue(progress.steps + 1, self.step_row, weighted=weighted, plain=plain)
             loss.start_window()
+            self.metric_states.unmark()
             progress.steps += 1
             progress.ready, progress.microbatches = False, 0
             self.capture.advance(progress.steps + 1)
@@ -211,13 +253,15 @@ class Run(Assembly):
             self._queue(self.progress.steps, self.pass_rows[-1], weighted=False, plain=False)
         if current.earlier and not current.microbatches:
             self.metric_states.drop_unclaimed()
+        if current.phase == "train":
+            self.metric_states.unmark()  # A step that stays open goes on from the next epoch.
         self.progress.passes.pop()
         self.pass_rows.pop()
         self.delivery.set_gates()
         self._switch_metrics()
         self.report(f"the end of {current.phase} epoch {self.state.epoch}")
-        if repeats := describe_repeats(current):
-            self.warn_once(repeats)
+        for flaw in filter(None, (describe_repeats(current), describe_gap(current))):
+            self.warn_once(flaw)
 
     @contextmanager
     def own_row(self) -> Iterator[PendingRow]:
@@ -257,6 +301,4 @@ class Run(Assembly):
         return self.step_row if self.progress.phase == "train" else self.pass_rows[-1]
 
     def _switch_metrics(self) -> None:
-        current = self.progress.passes[-1] if self.progress.passes else None
-        scope = TRAIN if current is None else "/".join(filter(None, (current.phase, current.name)))
-        self.metric_states.switch(scope)
+        self.metric_states.switch(self.progress.passes[-1].scope if self.progress.passes else TRAIN)

@@ -146,7 +146,7 @@ class NonFiniteGuard(Callback):
         if not self._each_step or state.progress.skipping:
             return
         if state.ranks.size > 1:
-            dist.all_reduce(worst, dist.ReduceOp.MAX)
+            state.ranks.all_reduce_in_step(worst, dist.ReduceOp.MAX)
         found, skipped = int(worst.item()), self._tally.skipped
         spoiled = None
         if found == BROKEN:

@@ -18,6 +18,7 @@ from stepwatch.core.state import State
 from stepwatch.integrations.adapter import Adapter, HostSink
 from stepwatch.integrations.host import Host, Plan, Position
 from stepwatch.integrations.lightning import loggers, loops
+from stepwatch.integrations.lightning.requeue import postpone_requeue
 
 if TYPE_CHECKING:
     HostCallback = object
@@ -119,6 +120,8 @@ class LightningAdapter(Adapter, HostCallback):
         # Under manual optimization the user may have clipped by then.
         ready = partial(host.gradients_ready, announced=pl_module.automatic_optimization)
         before_method(cleanup, trainer.precision_plugin, "_after_closure", ready)
+        if trainer.world_size > 1:
+            postpone_requeue(cleanup, host, trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._loggers.release()

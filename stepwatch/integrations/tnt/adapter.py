@@ -95,7 +95,7 @@ class TNTAdapter(Adapter, tnt.Callback):
 
     def on_train_epoch_start(self, state: Any, unit: Any) -> None:
         self._host.end_pass("train")
-        self._in_pass(state, "train")
+        self._in_pass(state, unit, "train")
 
     def on_train_end(self, state: Any, unit: Any) -> None:
         steps, epochs = state.train_state.max_steps, state.train_state.max_epochs
@@ -169,16 +169,18 @@ class TNTAdapter(Adapter, tnt.Callback):
             self._start(state, unit, training=False)
         # A pass that TNT will cut short before its first batch says nothing of the loader.
         if not state.should_stop and getattr(state, f"{phase}_state").max_steps_per_epoch != 0:
-            self._in_pass(state, phase)
+            self._in_pass(state, unit, phase)
 
-    def _in_pass(self, state: Any, phase: str) -> None:
+    def _in_pass(self, state: Any, unit: Any, phase: str) -> None:
         """Begin the pass if need be: an epoch resumed in its middle gets no hook for that."""
         self._loggers.release()
-        if self._host.begin_pass(_PHASES[phase], getattr(state, f"{phase}_state").dataloader):
+        loader = getattr(state, f"{phase}_state").dataloader
+        goes_on = getattr(unit, f"{phase}_progress").num_steps_completed_in_epoch > 0
+        if self._host.begin_pass(_PHASES[phase], loader, goes_on=goes_on):
             self._iterators.pop(phase, None)
 
     def _step(self, unit: Any, phase: str, step: Callable[..., Any], state: Any, data: Any) -> Any:
-        self._in_pass(state, phase)
+        self._in_pass(state, unit, phase)
         host, batch = self._host, data
         if isinstance(data, Iterator) and _step_requires_iterator(step):
             if phase not in self._iterators:  # Look whether there is any batch at all.

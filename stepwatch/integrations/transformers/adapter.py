@@ -117,7 +117,8 @@ class TransformersAdapter(Adapter):
     def _prepare(self, prepare: Callable[..., Any], steps: int, loader: Any, resume: Any) -> Any:
         prepared = prepare(steps, loader, resume)
         if resume is not None and (path := Path(resume, STATE_FILE)).exists():
-            self.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+            self.load_state_dict(saved | {"open_window": 0})  # The Trainer repeats all of a step.
         self._idle = steps == 0
         self._start(training=True)
         return prepared

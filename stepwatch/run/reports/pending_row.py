@@ -1,7 +1,7 @@
 """What `state.log` has been given for one row."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -84,6 +84,14 @@ class PendingRow:
         else:
             self._on_device[key] = entry
 
+    def means(self) -> dict[str, list[float]]:
+        """Return the total and the weight of each key so far. It reads from the device."""
+        on_device = {key: entry.tolist() for key, entry in self._on_device.items()}
+        return added([on_device, self._on_host])
+
+    def go_on_from(self, means: dict[str, list[float]]) -> None:
+        self._on_host = {key: (total, weight, 0.0) for key, (total, weight) in means.items()}
+
     def take(self, step: int) -> list[Logged]:
         """Hand over everything, and start again."""
         calls = defaultdict(list)
@@ -123,6 +131,15 @@ class PendingRow:
         if isinstance(value, Tensor):
             return widen(whole(value)).to(self._device, non_blocking=value.is_cpu)
         return torch.full((), float(value), dtype=torch.float64, device=self._device)
+
+
+def added(shares: Iterable[Mapping[str, Sequence[float]]]) -> dict[str, list[float]]:
+    means: dict[str, list[float]] = {}
+    for share in shares:
+        for key, (total, weight, *_) in share.items():
+            earlier = means.get(key, [0.0, 0.0])
+            means[key] = [earlier[0] + total, earlier[1] + weight]
+    return means
 
 
 def _joined(calls: list[Logged]) -> Logged:

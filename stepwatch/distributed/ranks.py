@@ -49,7 +49,8 @@ class Ranks:
         self.rank = dist.get_rank() if distributed else 0
         self._tripped: GuardError | None = None
         self.raised: GuardError | None = None
-        self._group, self.store = open_side_group() if self.size > 1 else (None, None)
+        opened: tuple[Any, Any] = open_side_group() if self.size > 1 else (None, None)
+        self._group, self.store = opened
         self._job_devices = device_types_of(dist.group.WORLD) if self.size > 1 else ()
         self.mailbox = Mailbox(self.store, self.rank, self.size)
 

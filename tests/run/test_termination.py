@@ -161,6 +161,17 @@ def test_one_rank_that_exits_with_0_ends_the_job(tmp_path):
     assert logged(tmp_path) == first_losses(3, ranks=2)
 
 
+def run_out_of_memory():
+    raise MemoryError
+
+
+@pytest.mark.parametrize("end", [terminate, run_out_of_memory])
+def test_a_blocked_rank_hands_over_its_rows_when_rank_0_ends_alone(end, tmp_path):
+    _, stranded = outcomes(2, _run, "loop", tmp_path, end, nothing)
+    assert isinstance(stranded, RuntimeError)
+    assert logged(tmp_path) == first_losses(3, ranks=2)
+
+
 class Ends(sw.Callback):
     def on_train_end(self, state):
         state.log("ended", 1)

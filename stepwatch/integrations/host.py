@@ -186,7 +186,7 @@ class Host:
         run = self._running(phase)
         if run.progress.passes and (run.state.phase, run.state.loader) == (phase, name):
             return False
-        run.resumed &= may_be_empty
+        run.resumed.fresh &= may_be_empty
         if finished_epochs is not None and finished_epochs >= run.progress.epochs:
             run.end_resumed_epoch()
         run.begin_pass(phase, loader, name, may_go_on=goes_on)

@@ -23,10 +23,10 @@ from stepwatch.run.binding import Bound, Callbacks
 from stepwatch.run.dispatch import Dispatcher
 from stepwatch.run.gradients import GradientTracker, StepEvents
 from stepwatch.run.metric_states import MetricStates
-from stepwatch.run.open_evaluation import OpenEvaluation
 from stepwatch.run.reports.pending_row import PendingRow
 from stepwatch.run.reports.reporter import Reporter
 from stepwatch.run.results import Results
+from stepwatch.run.resumption import Resumption
 from stepwatch.run.setup import Settings, Setup
 from stepwatch.run.skipping import Skipping
 from stepwatch.run.watchers import Watchers
@@ -39,8 +39,6 @@ class Assembly(StepEvents):
 
     Attributes:
         step_row: What has been logged in the step in progress.
-        resumed_epoch: What a checkpoint says of the epoch that it was taken in, until that goes on.
-        resumed_evaluation: The same for an evaluation, which had logged the `resumed_means`.
         apart: Whether some ranks have left the others to train on, under DDP's `join()`.
         ending: Whether the last rows are on their way to the sinks.
         last_state: What a checkpoint after the run gets.
@@ -67,10 +65,8 @@ class Assembly(StepEvents):
         self.step_row = PendingRow(self.device, self.capture)
         self.pass_rows: list[PendingRow] = []
         self.reduced_gradients: dict[Tensor, Tensor] = {}
-        self.resumed = self.started = self.apart = self.ending = False
-        self.resumed_epoch: dict[str, Any] | None = None
-        self.resumed_evaluation: OpenEvaluation | None = None
-        self.resumed_means: dict[str, list[float]] = {}
+        self.started = self.apart = self.ending = False
+        self.resumed = Resumption()
         self.last_state: dict[str, Any] | None = None
 
     def attach(self) -> None:

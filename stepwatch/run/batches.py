@@ -24,7 +24,7 @@ def batches_of(
     if phase == "train":
         while run.progress.passes:  # An earlier epoch that was left, but is still referred to.
             run.end_pass()
-        if run.resumed_epoch and run.resumed_epoch["complete"]:
+        if run.resumed.epoch and run.resumed.epoch["complete"]:
             # A stateful loader has nothing left of that epoch. Any other begins the next.
             rest = iter(loader)
             if first := list(islice(rest, 1)):

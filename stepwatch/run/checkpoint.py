@@ -9,8 +9,8 @@ import torch
 
 from stepwatch.core.errors import warn
 from stepwatch.core.progress import is_restorable, length_of
-from stepwatch.run.open_evaluation import OpenEvaluation
 from stepwatch.run.reports.pending_row import added
+from stepwatch.run.resumption import OpenEvaluation
 from stepwatch.run.run import Run
 
 FORMAT = 1
@@ -30,14 +30,14 @@ def own_share(run: Run) -> bytes:
     callbacks = run.callbacks.named.items()
     share = {name: {"state": c.state_dict(), "metrics": metrics[name]} for name, c in callbacks}
     evaluating = run.progress.passes and run.progress.phase != "train"
-    means = run.pass_rows[-1].means() if evaluating else run.resumed_means
+    means = run.pass_rows[-1].means() if evaluating else run.resumed.means
     return to_bytes(share | ({_EVALUATION: {"state": {}, "means": means}} if means else {}))
 
 
 def assemble(run: Run, shares: list[bytes]) -> Checkpoint:
     """The state is that after the last step that was taken. One that is open will begin anew."""
     step = run.progress.taken
-    open_epoch, open_evaluation = run.resumed_epoch, run.resumed_evaluation
+    open_epoch, open_evaluation = run.resumed.epoch, run.resumed.evaluation
     for current in run.progress.passes:
         if current.phase == "train":
             done = current.earlier + current.microbatches
@@ -106,10 +106,10 @@ def at_position(step: int, epoch: int) -> Checkpoint:
 
 def load_position(run: Run, checkpoint: Checkpoint) -> None:
     run.progress.steps, run.progress.epochs = checkpoint["step"], checkpoint["epoch"]
-    run.resumed_epoch = checkpoint["open_epoch"]
+    run.resumed.epoch = checkpoint["open_epoch"]
     if evaluation := checkpoint.get("open_evaluation"):
-        run.resumed_evaluation = OpenEvaluation(**evaluation)
-    run.resumed = run.progress.steps > 0
+        run.resumed.evaluation = OpenEvaluation(**evaluation)
+    run.resumed.fresh = run.progress.steps > 0
     run.capture.advance(run.progress.steps + 1)
     run.loss.restore_reference(checkpoint["loss_reference"])
     if checkpoint["open_window"] and run.progress.training:
@@ -128,7 +128,7 @@ def load_callbacks(run: Run, checkpoint: Checkpoint) -> None:
     # Every saved rank's metrics go to exactly one rank, however many there are now.
     shares = ranks[run.ranks.rank :: run.ranks.size]
     own = (shares or ranks)[0]
-    run.resumed_means = added(s[_EVALUATION]["means"] for s in shares if _EVALUATION in s)
+    run.resumed.means = added(s[_EVALUATION]["means"] for s in shares if _EVALUATION in s)
     for name, callback in run.callbacks.named.items():
         if name in own:
             if own[name]["state"]:

@@ -142,8 +142,19 @@ class MetricStates:
         self.adopt()
 
     def mark(self) -> None:
-        """Keep the states as a step begins, for a checkpoint after which it would begin anew."""
+        """Keep the states as a step begins, in case it has to begin anew."""
         self._marked = {(TRAIN, owner, path): _copied(m) for owner, path, m in self._adopted}
+
+    def rewind(self) -> None:
+        """Go back to the mark, in the storage that a graph may have captured."""
+        for owner, path, metric in self._adopted:
+            for name, state in self._marked.get((TRAIN, owner, path), {}).items():
+                now = vars(metric)[name]
+                if isinstance(now, Tensor) and version_of(now) and now.shape == state.shape:
+                    now.detach().copy_(state)
+                elif not isinstance(metric, compat.GrowingMetric):
+                    vars(metric)[name] = _copy(state)
+            compat.forget_result(metric)
 
     def unmark(self) -> None:
         self._marked = {}
@@ -187,11 +198,12 @@ def _current(metric: Metric) -> MetricState:
 
 
 def _copied(metric: Metric) -> MetricState:
+    return {name: _copy(state) for name, state in _current(metric).items()}
+
+
+def _copy(state: Any) -> Any:
     """The tensors in a list state are only ever added to."""
-    return {
-        name: state.detach().clone() if isinstance(state, Tensor) else copy.copy(state)
-        for name, state in _current(metric).items()
-    }
+    return state.detach().clone() if isinstance(state, Tensor) else copy.copy(state)
 
 
 def _install(metric: Metric, state: MetricState) -> None:

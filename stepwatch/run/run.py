@@ -17,9 +17,9 @@ from stepwatch.run import active
 from stepwatch.run.assembly import Assembly
 from stepwatch.run.dispatch import outside_inference_mode
 from stepwatch.run.metric_states import TRAIN
-from stepwatch.run.open_evaluation import describe_gap
 from stepwatch.run.padding import describe_repeats
 from stepwatch.run.reports.pending_row import Logged, PendingRow
+from stepwatch.run.resumption import describe_gap
 
 
 class Run(Assembly):
@@ -42,16 +42,14 @@ class Run(Assembly):
             may_go_on: False if the host begins an evaluation anew, whatever its loader.
         """
         self.settle()
-        current = Pass(phase, loader, name)
-        row = PendingRow(self.device)
-        if phase != "train":
-            goes_on = self._resume_evaluation(current, row, may_go_on=may_go_on)
-        else:
-            goes_on = self.resumed_epoch is not None
-            current.follows_resume, self.resumed = self.resumed, False
-            current.earlier = self.resumed_epoch["microbatches"] if self.resumed_epoch else 0
-            self.resumed_epoch = None
+        current, row = Pass(phase, loader, name), PendingRow(self.device)
+        if phase == "train":
+            goes_on = self.resumed.go_on_training(current)
             self.progress.epochs += not goes_on
+        else:
+            goes_on = self.resumed.go_on_evaluating(
+                current, row, self.metric_states, step=self.progress.steps, allowed=may_go_on
+            )
         self.progress.passes.append(current)
         self.pass_rows.append(row)
         self.progress.last_phase = phase
@@ -60,22 +58,9 @@ class Run(Assembly):
             self.dispatcher.call("on_epoch_start", first, managed=not goes_on)
         self.metric_states.adopt()
 
-    def _resume_evaluation(self, current: Pass, row: PendingRow, *, may_go_on: bool) -> bool:
-        if (saved := self.resumed_evaluation) is None or saved.scope != current.scope:
-            return False
-        means, self.resumed_means, self.resumed_evaluation = self.resumed_means, {}, None
-        if saved.step == self.progress.steps:
-            current.whole_length = saved.length
-            if may_go_on and saved.microbatches and saved.goes_on_with(current.loader):
-                current.earlier = saved.microbatches
-                row.go_on_from(means)
-                return True
-        self.metric_states.forget(saved.scope)
-        return False
-
     def end_resumed_epoch(self) -> None:
         """End the epoch that a checkpoint was taken in, when the host begins a new one instead."""
-        if self.resumed_epoch is not None:
+        if self.resumed.epoch is not None:
             self.begin_pass("train")
             self.end_pass()
 
@@ -158,6 +143,7 @@ class Run(Assembly):
         self.loss.restart_window()
         self.taps.begin_microbatch()
         self.step_row.take(self.progress.steps + 1)
+        self.metric_states.rewind()
         self.on_discard(torch.ones((), dtype=torch.bool, device=self.device))
         self.dispatcher.notify("restart")
 

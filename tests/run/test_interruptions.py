@@ -51,6 +51,21 @@ class Rows(sw.Callback):
         self.sizes.reset()
 
 
+class Remaining:
+    """The batches from one on. A step is tried again by setting `next` back."""
+
+    def __init__(self, first):
+        self.first = self.next = first
+
+    def __len__(self):
+        return len(BATCHES) - self.first
+
+    def __iter__(self):
+        while self.next < len(BATCHES):
+            self.next += 1
+            yield BATCHES[self.next - 1]
+
+
 class KilledError(BaseException):
     pass
 
@@ -99,12 +114,17 @@ class Training:
     def train(self, model, optimizer):
         if self.position["trained"]:
             return
-        batches = self.loop.epoch(BATCHES[self.position["step"] * WINDOW :])
-        for count, batch in enumerate(batches, 1):
+        remaining = Remaining(self.position["step"] * WINDOW)
+        for batch in self.loop.epoch(remaining):
             self.reach("top")
-            weighted(model, batch).backward()
+            try:
+                weighted(model, batch).backward()
+            except torch.OutOfMemoryError:
+                optimizer.zero_grad()
+                remaining.next = self.position["step"] * WINDOW
+                continue
             self.reach("accumulated")
-            if count % WINDOW == 0:
+            if remaining.next % WINDOW == 0:
                 sw.gradients_ready()
                 self.reach("ready")
                 optimizer.step()
@@ -134,7 +154,7 @@ class Training:
                     signal.raise_signal(signal.SIGUSR1)
                 elif kind == "checkpoint":
                     self.save()
-                raise KilledError
+                raise torch.OutOfMemoryError if kind == "caught" else KilledError
 
     def save(self):
         weights = copy.deepcopy(self.job.model.state_dict())
@@ -151,6 +171,7 @@ def handling(number, handler):
 
 
 interruption = st.one_of(
+    st.tuples(st.just("caught"), st.just("backward"), st.integers(1, 8)),
     st.tuples(st.sampled_from(["error", "signal"]), st.sampled_from(PLACES), st.integers(1, 8)),
     st.tuples(
         st.just("checkpoint"),

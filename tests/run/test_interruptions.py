@@ -55,14 +55,14 @@ class Remaining:
     """The batches from one on. A step is tried again by setting `next` back."""
 
     def __init__(self, first):
-        self.first = self.next = first
+        self.next, self.given = first, 0
 
     def __len__(self):
-        return len(BATCHES) - self.first
+        return self.given + len(BATCHES) - self.next
 
     def __iter__(self):
         while self.next < len(BATCHES):
-            self.next += 1
+            self.next, self.given = self.next + 1, self.given + 1
             yield BATCHES[self.next - 1]
 
 

@@ -23,7 +23,8 @@ class EmptyDataloaderGuard(Callback):
     It warns at each empty training epoch, and raises `EmptyDataloaderError` after `threshold` in a
     row. It raises at once for an empty evaluation or predict pass, for a rank that has no batch
     while others do, and for a run that ends without a step. The first epoch after a resume may be
-    empty. It logs no keys, and costs one small CPU collective at the start of each pass.
+    empty. Under a host that shows no loader, it only checks that a step was taken. It logs no keys,
+    and costs one small CPU collective at the start of each pass.
 
     Example:
         >>> callback = EmptyDataloaderGuard(threshold=2)
@@ -79,8 +80,12 @@ class EmptyDataloaderGuard(Callback):
                 f"The loader gave {self._train_batches} batches, but the optimizer never stepped. "
                 "Check that gradient accumulation does not ask for more than that."
             )
+        elif "train" in self._phases:
+            cause = (
+                self._last_cause or "No batch was seen. Check the data, and the limits on steps."
+            )
         else:
-            cause = self._last_cause or "No training epoch began. Check the number of epochs."
+            cause = "No training epoch began. Check the number of epochs."
         epoch = state.progress.epochs
         raise EmptyDataloaderError(
             f"the run ended without a single train step, after epoch {epoch}. {cause}",
@@ -92,7 +97,9 @@ class EmptyDataloaderGuard(Callback):
     def _check_all_ranks(self, state: State) -> None:
         current, phase = state.progress.passes[-1], state.phase
         loader = name_loader(phase, current.name)
-        empty, cause = _find_empty_ranks(state, loader, current.loader, not current.microbatches)
+        # Without a loader, a pass that has no batch says nothing of the data.
+        is_empty = current.loader is not None and not current.microbatches
+        empty, cause = _find_empty_ranks(state, loader, current.loader, is_empty)
         if not empty or (phase != "train" and current.earlier):  # A resumed one may be done.
             return
         if len(empty) < state.ranks.size or phase != "train":

@@ -6,8 +6,9 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
 import stepwatch as sw
+from stepwatch.integrations.host import Host
 from tests.support.hosts import run
-from tests.support.jobs import Job, make_batches, make_rows
+from tests.support.jobs import Job, make_batches, make_model, make_rows, plain_mean, sgd
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:EmptyDataloaderGuard", "ignore:.*length.* is zero")
@@ -90,3 +91,27 @@ def test_a_rank_with_no_batch_fails_every_rank(host):
     assert first == second
     assert "rank 1, while other ranks have data" in first[0]
     assert first[1] == 1
+
+
+def train_with_no_loader(steps_by_epoch):
+    model, host = make_model(), Host([sw.EmptyDataloaderGuard(threshold=1)], sinks=[])
+    state = host.start(model, [optimizer := sgd(model)])
+    for steps in steps_by_epoch:
+        host.begin_pass("train")
+        for batch in make_batches([2] * steps):
+            host.begin_microbatch(None)
+            plain_mean(model, batch).backward()
+            optimizer.step()
+            host.end_microbatch()
+        host.end_pass("train")
+        host.begin_pass("eval")
+        host.end_pass("eval")
+    host.finish()
+    return state.step
+
+
+@pytest.mark.filterwarnings("error:EmptyDataloaderGuard")
+def test_a_host_that_shows_no_loader_only_has_to_take_a_step():
+    assert train_with_no_loader([0, 2, 0, 0]) == 2
+    with pytest.raises(sw.EmptyDataloaderError, match=r"without a single train step.*No batch was"):
+        train_with_no_loader([0, 0])

@@ -61,6 +61,20 @@ def share_states_again(collection: MetricCollection) -> None:
         collection._compute_groups_create_state_ref()
 
 
+def guessed_groups(collection: MetricCollection) -> list[list[str]]:
+    """Return the metrics that share one state only because theirs were equal after one update."""
+    guesses = collection._enable_compute_groups is True
+    return [names for names in collection._groups.values() if guesses and len(names) > 1]
+
+
+def stop_guessing_groups(collection: MetricCollection) -> None:
+    """Give each metric its own state and its own updates, unless the user listed the groups."""
+    if collection._enable_compute_groups is True:
+        collection._state_is_copy = False
+        collection._compute_groups_create_state_ref(copy=True)
+        vars(collection).update(_enable_compute_groups=False, _groups_checked=False, _groups={})
+
+
 def remove_state(metric: Metric, name: str) -> None:
     for registry in (vars(metric), metric._defaults, metric._persistent, metric._reductions):
         del registry[name]

@@ -12,11 +12,18 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from stepwatch.compat import metrics as compat
 from stepwatch.core.capture import Capture
+from stepwatch.core.errors import listed, warn
 from stepwatch.core.state import Finish, Row
 from stepwatch.distributed.ranks import Ranks
 from stepwatch.metrics import RatioOfSums, TensorStatistics
 from stepwatch.metrics.accumulator import Accumulator, Partials
 from stepwatch.run.metric_states import reset_in_place
+
+_GUESSED_GROUP = (
+    "state.log({!r}): torchmetrics lets {} share one state, as theirs were equal after the first "
+    "update. If that was chance, their values are wrong. Give the MetricCollection "
+    "compute_groups=False, or list the groups."
+)
 
 
 def can_wait(metric: Any) -> bool:
@@ -67,6 +74,9 @@ def compute_and_reset(
         return []
     if not everywhere:
         _shape_empty_lists(members, ranks, purpose)
+    if isinstance(metric, MetricCollection) and any(each.update_count > 1 for each in members):
+        for names in compat.guessed_groups(metric):
+            warn(_GUESSED_GROUP.format(key, listed(names)))
     weight = metric.has_data() if isinstance(metric, Accumulator) else 1
     for member in members:
         compat.forget_result(member)

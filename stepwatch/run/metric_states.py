@@ -90,12 +90,17 @@ class MetricStates:
         self._unmerged: dict[tuple[str, str], list[tuple[str, MetricState]]] = {}
         self._adopted: list[tuple[str, str, Metric]] = []
         self._marked: dict[tuple[str, str, str], MetricState] = {}
+        for collection in self._collections():
+            compat.stop_guessing_groups(collection)
         for _, _, metric in self._metrics():
             metric.reset()
         self.adopt()
 
     def adopt(self) -> None:
         """Move metrics to the device, and give their saved state to any that a hook has made."""
+        for collection in self._collections():
+            if not compat.guessed_groups(collection):  # A graph may hold those made by now.
+                compat.stop_guessing_groups(collection)
         self._adopted = list(self._metrics())
         for owner, path, metric in self._adopted:
             if metric.device != self._device:
@@ -183,6 +188,12 @@ class MetricStates:
                     if self._shelved.setdefault((scope, owner, path), state) is not state:
                         self._unmerged.setdefault((owner, path), []).append((scope, state))
         self.adopt()
+
+    def _collections(self) -> Iterator[MetricCollection]:
+        for owner in self._owners.values():
+            for _, module in _modules_of(owner):
+                if isinstance(module, MetricCollection) and id(module) not in self._foreign:
+                    yield module
 
     def _metrics(self) -> Iterator[tuple[str, str, Metric]]:
         seen = set(self._foreign)

@@ -71,7 +71,8 @@ def test_a_compute_group_that_is_logged_at_every_step(device, drive, schedule):
         def __init__(self):
             super().__init__(**schedule)
             self.errors = tm.MetricCollection(
-                {"mse": tm.MeanSquaredError(), "rmse": tm.MeanSquaredError(squared=False)}
+                {"mse": tm.MeanSquaredError(), "rmse": tm.MeanSquaredError(squared=False)},
+                compute_groups=[["mse", "rmse"]],
             )
 
         def on_microbatch_end(self, state):

@@ -86,7 +86,7 @@ class Site:
         if before is not None and before.shape == tensor.shape:
             require_activation("output", self.name, tensor)
             with unseen_by_training():
-                residual = widen(tensor) - widen(before)
+                residual = widen(tensor) - widen(before.to(tensor.device))
             self._deliver(listeners, residual)
         elif any(listener.strict for listener in listeners):
             raise ValueError(

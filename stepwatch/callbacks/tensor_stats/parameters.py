@@ -45,7 +45,7 @@ class ParameterWatcher(RunScoped):
 
     def on_gradients(self) -> None:
         if self._source == "param":
-            self._measure(self._values())
+            self._measure(self._in_memory(self._values()))
             return
         if self._source == "grad":
             self._measure_gradients()
@@ -79,6 +79,15 @@ class ParameterWatcher(RunScoped):
             (s, g, s.own_part(reduced.get(s.parameter, s.parameter) if reduced else s.parameter))
             for s, g in self._shards
         ]
+
+    def _in_memory(self, held: Held) -> Held:
+        if names := [shard.name for shard, _, values in held if values.is_meta]:
+            self._state.warn_once(
+                f"Statistics of param leave out {listed(names, 3)}: weights that are offloaded to "
+                "the meta device have no values between forward passes.",
+                topic="offloaded weights",
+            )
+        return [entry for entry in held if not entry[2].is_meta]
 
     def _measure_gradients(self) -> None:
         if self._optimized is not self._inventory.optimized:

@@ -4,16 +4,18 @@ import math
 import mmap
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import early, late
-from stepwatch.core.state import Row, State
+from stepwatch.core.state import RankGroup, Row, State
 from stepwatch.distributed import devices
 from stepwatch.metrics import StepAccumulator
+from stepwatch.metrics.accumulator import Partial, Partials
+from stepwatch.metrics.reductions import Bundle, Reduction, maxima
 
 _ALLOCATOR = {
     "allocated": "allocated_bytes.all.current",
@@ -21,36 +23,64 @@ _ALLOCATOR = {
     "peak": "allocated_bytes.all.peak",
     "retries": "num_alloc_retries",
 }
-_FIGURES = (*_ALLOCATOR, "free", "total", "resident")
+_LARGEST = (*_ALLOCATOR, "resident")
+_GAUGES = ("resident", "peak", "free")  # The later, the better it tells how full a device is.
 
 
-class MemoryTable(StepAccumulator):
-    """Each rank fills its own row, so that a sum over ranks keeps them all."""
+class Fullest(Reduction):
+    """Keeps the highest of the states `(gauge, fullness, -rank, total)`, compared in that order."""
 
-    table: torch.Tensor
+    identity = (-math.inf,) * 4
 
-    def __init__(self, ranks: int) -> None:
+    @staticmethod
+    def fold(states: Tensor) -> Tensor:
+        return states.new_tensor(max(states.tolist()))
+
+
+class MemoryFigures(StepAccumulator):
+    """The largest of each figure over ranks and their devices, and which of them is fullest."""
+
+    largest: Tensor
+    fullest: Tensor
+
+    def __init__(self, ranks: RankGroup) -> None:
         super().__init__()
-        table = torch.zeros(ranks, len(_FIGURES), dtype=torch.float64, device="cpu")
-        self.add_state("table", table, "sum")
+        self._rank, self._several = ranks.rank, ranks.size > 1
+        for name, width in ("largest", len(_LARGEST)), ("fullest", len(Fullest.identity)):
+            unknown = torch.full((width,), -math.inf, dtype=torch.float64, device="cpu")
+            self.add_state(name, unknown, "max")
 
-    def update(self, rank: int, figures: Row) -> None:
-        self.table.numpy()[rank] = [figures.get(name, math.nan) for name in _FIGURES]
+    def update(self, readings: list[Row]) -> None:
+        self.largest.numpy()[:] = [
+            max(each.get(name, -math.inf) for each in readings) for name in _LARGEST
+        ]
+        candidates = (
+            (
+                gauge,
+                -each[name] if name == "free" else each[name],
+                -self._rank,
+                each.get("total", 0),
+            )
+            for each in readings
+            for gauge, name in enumerate(_GAUGES)
+            if name in each
+        )
+        self.fullest.numpy()[:] = max(candidates, default=Fullest.identity)
+
+    def take(self) -> Partials:
+        states = self._take_states()
+        return {
+            "largest": Partial(maxima(len(_LARGEST)), states["largest"]),
+            "fullest": Partial(Bundle((Fullest,)), states["fullest"]),
+        }
 
     def compute(self) -> Row:
-        by_name = {
-            name: known
-            for name, column in zip(_FIGURES, self.table.T.tolist(), strict=True)
-            if (known := {rank: v for rank, v in enumerate(column) if not math.isnan(v)})
-        }
-        row = {name: max(known.values()) for name, known in by_name.items()}
-        if gauge := next((n for n in ("free", "peak", "resident") if n in by_name), None):
-            known = by_name[gauge]
-            fullest = (min if gauge == "free" else max)(known, key=known.__getitem__)
-            if gauge == "free":
-                row |= {"free": known[fullest], "total": by_name["total"][fullest]}
-            if len(self.table) > 1:
-                row["fullest_rank"] = float(fullest)
+        row = {n: v for n, v in zip(_LARGEST, self.largest.tolist(), strict=True) if v > -math.inf}
+        gauge, fullness, rank, total = self.fullest.tolist()
+        if gauge == _GAUGES.index("free"):
+            row |= {"free": abs(fullness), "total": total}
+        if gauge >= 0 and self._several:
+            row["fullest_rank"] = abs(rank)
         return row
 
 
@@ -58,15 +88,16 @@ class DeviceMemory(Callback):
     """Logs memory after a step, with the same arguments on NVIDIA, AMD and CPU.
 
     It asks only torch and the operating system, adds no sync and no collective, and resets no
-    counter. A figure that cannot be had is left out. Sizes are in bytes.
+    counter. A figure that cannot be had is left out. Sizes are in bytes. It covers each
+    device that the run trains on or that holds parameters.
 
     | Key | Value |
     |---|---|
-    | `memory/allocated` | Held by tensors, on the rank that has most. |
+    | `memory/allocated` | Held by tensors, on the device that has most. |
     | `memory/reserved` | Held by torch's allocator, likewise. |
     | `memory/peak` | The most that was allocated since the counter was last reset, likewise. |
     | `memory/retries` | How often an allocator had to free its cache so far, likewise. |
-    | `memory/free`, `memory/total` | The driver's figures for the fullest rank's device. |
+    | `memory/free`, `memory/total` | The driver's figures for the device with least free. |
     | `memory/resident` | The resident memory of the largest process. On a CPU, the only size. |
     | `memory/fullest_rank` | Of several: the one with least free, or else the highest peak. |
 
@@ -79,26 +110,28 @@ class DeviceMemory(Callback):
     """
 
     def declare(self) -> Declaration:
-        keys = [f"memory/{name}" for name in (*_FIGURES, "fullest_rank")]
+        keys = [f"memory/{name}" for name in (*_LARGEST, "free", "total", "fullest_rank")]
         return Declaration(settings=str(self._schedule), keys=keys)
 
     @early
     def on_run_start(self, state: State) -> None:
-        self._table = MemoryTable(state.ranks.size)
-        self._sources: list[Callable[[], Row]] = [_process]
-        if (device := devices.accelerator_of(state.main_device)) is not None:
-            self._sources += [partial(_allocator, device), partial(_driver, device)]
+        self._figures = MemoryFigures(state.ranks)
+        used = {state.main_device, *(each.device for each in state.wrapped_model.parameters())}
+        self._devices = sorted(set(filter(None, map(devices.accelerator_of, used))), key=str)
 
     @late
     def on_train_step_end(self, state: State) -> None:
         if not state.schedule.due(state.step):
             return
-        own: Row = {}
-        for source in self._sources:
-            with suppress(Exception):  # Each backend has its own way to say that it cannot tell.
-                own |= source()
-        self._table.update(state.ranks.rank, own)
-        state.log("memory", self._table, exact=True)
+        readings = [_read(_allocator, each) | _read(_driver, each) for each in self._devices]
+        self._figures.update([_read(_process), *readings])
+        state.log("memory", self._figures, exact=True)
+
+
+def _read(source: Callable[..., Row], *device: torch.device) -> Row:
+    with suppress(Exception):  # Each backend has its own way to say that it cannot tell.
+        return source(*device)
+    return {}
 
 
 def _allocator(device: torch.device) -> Row:

@@ -97,6 +97,26 @@ def test_the_fullest_rank_is_named():
     assert "free" not in row
 
 
+def test_every_device_that_holds_parameters_is_covered(monkeypatch):
+    """The meta device stands in for a second accelerator, and the CPU for the first."""
+    sizes = {"cpu": (50, 70, 200), "meta": (20, 5, 100)}  # Allocated, free and total.
+    monkeypatch.setattr(devices, "accelerator_of", lambda device: device)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device: sizes[device.type][1:])
+    monkeypatch.setattr(
+        torch.accelerator,
+        "memory_stats",
+        lambda device: {
+            "allocated_bytes.all.current": sizes[device.type][0],
+            "num_alloc_retries": int(device.type == "meta"),
+        },
+    )
+    job = Job(make_batches([3]), [sw.DeviceMemory()])
+    job.model[1].far = torch.nn.Parameter(torch.empty(1, device="meta"), requires_grad=False)
+    row = hosts.run("loop", job).rows[0]
+    found = [row[f"memory/{name}"] for name in ("allocated", "retries", "free", "total")]
+    assert found == [50, 1, 5, 100] and "memory/fullest_rank" not in row
+
+
 @pytest.mark.gpu
 def test_vitals_on_a_real_device():
     model, sink = torch.nn.Linear(64, 64).cuda(), sw.MemorySink()

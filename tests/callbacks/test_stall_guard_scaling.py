@@ -65,8 +65,9 @@ class Meter(sw.Callback):
 
 def break_some_ranks(rank, folder, fault, culprits):
     os.dup2(os.open(folder / f"log{rank}", os.O_WRONLY | os.O_CREAT), 2)
-    mailbox._FAILURE_PATIENCE = 0.5
     meter, stalls = Meter(folder / str(rank)), fault == "stall"
+    if not stalls:
+        mailbox._FAILURE_PATIENCE = 0.5  # The dead will never answer.
     guard = sw.StallGuard(3 if stalls else 60, first_step_timeout=60)
     with LoopAdapter([meter, guard], model=make_model(), sinks=[]) as loop:
         for phase, seconds in loop.epoch([("healthy", 0.7), ("slow", 1.7)][: 1 + stalls], "eval"):

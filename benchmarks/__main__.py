@@ -20,6 +20,7 @@ ROWS = {
     "report": "report",
     "tensors": "scaling",
     "steps": "scaling",
+    "ranks": "ranks",
     "gpu": "gpu",
 }
 

@@ -1,7 +1,8 @@
 """What part of which logical tensor each of this rank's parameters is."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -13,53 +14,44 @@ from stepwatch.compat.modules import own_parameters
 from stepwatch.compat.trees import local
 from stepwatch.distributed.declarations import Layouts, declared
 from stepwatch.distributed.names import NamedModule, join, named_modules
+from stepwatch.distributed.ranks import canonical, digest
+from stepwatch.distributed.schemes import Along, Flat, Scheme, Split
+from stepwatch.distributed.teams import Team
 from stepwatch.metrics.layouts import FlatShard, Layout, Owned, Sharded, Tied
 
 # For each dimension of a tensor, the splits that lead to this rank's part: (parts, index, stride).
 Splits = tuple[tuple[tuple[int, int, int], ...], ...]
 
-
-class Flat(NamedTuple):
-    """A run of the flattened tensor."""
-
-    start: int
+# Returns this rank's team in a mesh or a process group, or for `None` the rank by itself.
+TeamIn = Callable[[Any], Team]
 
 
-class Along(NamedTuple):
-    """A declared shard, whose offset only the other ranks' sizes will tell."""
-
-    dim: int
-    ranks: tuple[int, ...] | None
-
-
-class Portion(NamedTuple):
-    """What a rank tells the others. Equal name, owner and part mean a replica.
+class Naming(NamedTuple):
+    """Which logical tensor a parameter is.
 
     Attributes:
-        owner: Tells apart tensors that share a name, such as experts.
-        shape: Of the whole tensor, except for a part that is `Along`, where it is the local one.
-        part: `None` for the whole tensor.
-        size: How many elements this rank holds.
         across_stages: Whether sharing it says nothing of being on the same pipeline stage.
         tied: Whether `name` is that of the parameter which this one copies.
-        twin: A rank whose tensor of this name is the same one, and whose `owner` counts.
     """
 
     name: str
     aliases: tuple[str, ...]
-    owner: int | None
-    shape: tuple[int, ...]
-    part: Splits | Flat | Along | None
-    size: int
     across_stages: bool = False
     tied: bool = False
-    twin: int | None = None
 
 
 class Holding(NamedTuple):
-    """A portion, and where its values are: in `parameter`, or in the `window` of it, flattened."""
+    """A part of a tensor. Its values are `parameter`, or the `window` of that, flattened.
 
-    portion: Portion
+    Attributes:
+        part: Which part this very rank has. Only `naming` and `scheme` go to the others.
+        size: How many elements that is.
+    """
+
+    naming: Naming
+    scheme: Scheme
+    part: Splits | Flat | Along | None
+    size: int
     parameter: Tensor
     window: slice | None = None
 
@@ -85,7 +77,8 @@ def find_holdings(
     for module in (module for entry in modules for module in entry.with_wrappers):
         if compat.is_fsdp2(module):
             module.reshard()  # type: ignore[operator]  # Or it shows its gathered parameters.
-    holdings = [holding for entry in modules for holding in _flattened_by_fsdp1(entry, layouts)]
+    team_in = cache(partial(_team_in, rank))
+    holdings = [h for entry in modules for h in _flattened_by_fsdp1(entry, layouts, team_in)]
     taken = {id(holding.parameter) for holding in holdings}
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in _named_parameters(modules, optimizers):
@@ -95,7 +88,7 @@ def find_holdings(
                 known.append(name)
     for parameter, names in aliases.items():
         if not compat.is_dtensor(parameter) or parameter.device_mesh.get_coordinate() is not None:  # type: ignore[attr-defined]
-            holdings.append(_holding(parameter, names, declared(layouts, *names), rank))
+            holdings.append(_holding(parameter, names, declared(layouts, *names), team_in))
     return holdings
 
 
@@ -111,38 +104,59 @@ def _named_parameters(
         yield f"optimizer.p{index}", parameter
 
 
-def _holding(parameter: Any, names: list[str], layout: Layout | None, rank: int) -> Holding:
+def _team_in(rank: int, within: Any) -> Team:
+    if within is None:
+        return Team(())
+    if isinstance(within, dist.ProcessGroup):
+        return Team.of(dist.get_process_group_ranks(within), rank)
+    return Team.of(within.mesh.tolist(), rank)
+
+
+def _holding(parameter: Any, names: list[str], layout: Layout | None, team_in: TeamIn) -> Holding:
     shape = () if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
-    name, size, window, sharers = names[0], math.prod(shape), None, [rank]
+    name, size, window, mesh = names[0], math.prod(shape), None, None
     part: Splits | Flat | Along | None = None
+    rule: Split | Flat | Along | None = None
     if compat.is_dtensor(parameter):
         _refuse_second_sharding(name, layout)
-        sharers = parameter.device_mesh.mesh.flatten().tolist()
-        splits = splits_of(parameter)
-        part, size = splits if any(splits) else None, local(parameter).numel()
+        mesh, size = parameter.device_mesh, local(parameter).numel()
+        if any(splits := splits_of(parameter)):
+            part, rule = splits, _split_of(parameter, splits, team_in(mesh))
     elif isinstance(layout, FlatShard):
-        shape, part = tuple(layout.shape), Flat(layout.start)
+        shape = tuple(layout.shape)
         size = max(0, min(size, math.prod(shape) - layout.start))
+        part = rule = Flat(layout.start, size)
         window = slice(0, size)
     elif isinstance(layout, Sharded):
         if not -len(shape) <= layout.dim < len(shape):
             raise ValueError(f"layouts: {name} has shape {shape}, and no dim={layout.dim}.")
-        ranks = None if layout.group is None else tuple(dist.get_process_group_ranks(layout.group))
-        part = Along(layout.dim % len(shape), ranks)
-    portion = Portion(name, tuple(names), None, shape, part, size, name.startswith("optimizer."))
-    return Holding(_identified(portion, layout, sharers), parameter, window)
+        team = None if layout.group is None else team_in(layout.group)
+        part = rule = Along(layout.dim % len(shape), team)
+    naming = Naming(name, tuple(names), name.startswith("optimizer."))
+    told = _identified(naming, Scheme(shape, rule), layout, mesh, team_in)
+    return Holding(*told, part, size, parameter, window)
 
 
-def _identified(portion: Portion, layout: Layout | None, sharers: Sequence[int]) -> Portion:
+def _split_of(tensor: Any, splits: Splits, team: Team) -> Split:
+    """The same as `splits`, with a rule in place of each index."""
+    dims = [getattr(placement, "dim", None) for placement in tensor.placements]
+    used = [(d, a) for d, a in zip(dims, team.axes, strict=True) if d is not None and a.parts > 1]
+    axes = tuple(axis for _, axis in sorted(used, key=lambda each: each[0]))
+    return Split(axes, tuple(tuple((parts, stride) for parts, _, stride in s) for s in splits))
+
+
+def _identified(
+    naming: Naming, scheme: Scheme, layout: Layout | None, sharers: Any, team_in: TeamIn
+) -> tuple[Naming, Scheme]:
     """Apply a declaration of which tensor this is. `sharers` hold it together with this rank."""
     if isinstance(layout, Tied):
-        aliases = (layout.to, *portion.aliases)
-        tied = portion.name != layout.to
-        return portion._replace(name=layout.to, aliases=aliases, across_stages=True, tied=tied)
+        aliases = (layout.to, *naming.aliases)
+        return Naming(layout.to, aliases, across_stages=True, tied=naming.name != layout.to), scheme
     if isinstance(layout, Owned):
-        twin = None if layout.copies is None else min(dist.get_process_group_ranks(layout.copies))
-        return portion._replace(owner=min(sharers), across_stages=True, twin=twin)
-    return portion
+        twins = None if layout.copies is None else team_in(layout.copies)
+        owned = scheme._replace(owners=team_in(sharers), twins=twins)
+        return naming._replace(across_stages=True), owned
+    return naming, scheme
 
 
 def _refuse_second_sharding(name: str, layout: Layout | None) -> None:
@@ -154,22 +168,25 @@ def _refuse_second_sharding(name: str, layout: Layout | None) -> None:
         )
 
 
-def _flattened_by_fsdp1(entry: NamedModule, layouts: Layouts) -> Iterator[Holding]:
+def _flattened_by_fsdp1(entry: NamedModule, layouts: Layouts, team_in: TeamIn) -> Iterator[Holding]:
     for wrapper in filter(compat.is_fsdp1, entry.wrappers):
         if (handle := compat.fsdp1_handle(wrapper)) is None:
             continue
-        sharers = dist.get_process_group_ranks(handle.process_group)
         paths: dict[int, list[str]] = {}
         for inner in named_modules(entry.module, entry.name):
             paths.setdefault(id(inner.module), []).append(inner.name)
-        for uses, shape, shard, original in compat.fsdp1_parameters(handle):
+        group, flattened = handle.process_group, list(compat.fsdp1_parameters(handle))
+        # Where the cuts fall in a parameter depends on the others that it is flattened with.
+        together = digest(canonical((group.size(), [shape for _, shape, _, _ in flattened])))
+        axes = team_in(group).axes if handle.uses_sharded_strategy else None
+        for number, (uses, shape, shard, original) in enumerate(flattened):
             names = tuple(join(path, u.param_name) for u in uses for path in paths[id(u.module)])
             size, offset = shard.numel_in_shard or 0, shard.offset_in_shard or 0
-            part = Flat(shard.intra_param_start_idx or 0)
-            portion = Portion(names[0], names, None, shape, part, size)
+            part = Flat(shard.intra_param_start_idx or 0, size)
             _refuse_second_sharding(names[0], layout := declared(layouts, *names))
-            portion = _identified(portion, layout, sharers)
+            scheme = Scheme(shape, Split(axes, (together, number)) if axes else None)
+            told = _identified(Naming(names[0], names), scheme, layout, group, team_in)
             if original is not None:
-                yield Holding(portion, original, slice(0, size))
+                yield Holding(*told, part, size, original, slice(0, size))
             else:
-                yield Holding(portion, handle.flat_param, slice(offset, offset + size))
+                yield Holding(*told, part, size, handle.flat_param, slice(offset, offset + size))

@@ -1,6 +1,5 @@
 """All ranks' parameters as logical tensors, and this rank's shards of them."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,20 +11,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.compat.distributed import is_dtensor, is_fsdp1
-from stepwatch.core.errors import name_ranks, ranks_by
 from stepwatch.distributed.collectives import is_partial, without_partials
 from stepwatch.distributed.declarations import check_declarations, singled_out
 from stepwatch.distributed.gradient_source import GradientSource
-from stepwatch.distributed.holdings import Along, Portion, find_holdings, held_by
+from stepwatch.distributed.holdings import Holding, find_holdings, held_by
 from stepwatch.distributed.names import named_modules
 from stepwatch.distributed.ranks import Ranks
+from stepwatch.distributed.schemes import Resolver, Scheme
 from stepwatch.distributed.shard import Shard
 from stepwatch.distributed.side_group import destroy_group, group_timeout
-from stepwatch.distributed.survey import survey
+from stepwatch.distributed.survey import Variant, survey
 from stepwatch.distributed.topology import infer_topology, wrapper_ranks
 from stepwatch.metrics.layouts import Layout
-
-Identity = tuple[str, int | None]
 
 
 @dataclass(eq=False)
@@ -64,29 +61,22 @@ class Inventory:
         rank, layouts = self.ranks.rank, self.layouts
         self.modules = modules = list(named_modules(self._model))
         holdings = find_holdings(modules, self._optimizers, layouts, rank)
-        portions, self.classes = survey(self.ranks, modules, holdings, frozenset(settings))
+        variants, self.classes = survey(self.ranks, modules, holdings, settings)
         data_ranks = wrapper_ranks(modules, self._data_group, self.ranks.size)
-        self.topology = infer_topology(rank, portions, holdings, data_ranks)
+        self.topology = infer_topology(rank, variants, holdings, data_ranks)
         self._surveyed = dict.fromkeys(holding.parameter for holding in holdings)
         self.flattened = any(is_fsdp1(wrapper) for entry in modules for wrapper in entry.wrappers)
         self.aliases: dict[str, set[str]] = defaultdict(set)
-        self._problems: dict[str, str] = {}
-        self._replica_sets: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         self.dtensors: list[Any] = [p for p in self._surveyed if is_dtensor(p)]
         self._partial = [p for p in self.dtensors if is_partial(p)]
 
-        portions = _with_joint_owners(portions)
-        by_tensor: dict[Identity, dict[int, Portion]] = defaultdict(dict)
-        for holder, theirs in enumerate(portions):
-            for portion in theirs:
-                by_tensor[portion.name, portion.owner][holder] = portion
-                self.aliases[portion.name].update(portion.aliases)
-        resolved = {identity: self._resolve(by_rank) for identity, by_rank in by_tensor.items()}
-        own = {(p.name, p.owner): held for p, held in zip(portions[rank], holdings, strict=True)}
-        self.shards = [Shard(held, *resolved[key][rank], rank) for key, held in own.items()]
+        namings = [naming for variant in variants for naming in variant.namings]
+        for naming in namings:
+            self.aliases[naming.name].update(naming.aliases)
+        self._resolve(variants, holdings)
 
         names = {alias for aliases in self.aliases.values() for alias in aliases}
-        originals = {portion.name for theirs in portions for portion in theirs if not portion.tied}
+        originals = {naming.name for naming in namings if not naming.tied}
         check_declarations(layouts, names, originals, self.classes)
         self.singled_out = singled_out(layouts, self.classes)
         self.simple = all(shard.simple for shard in self.shards)
@@ -123,53 +113,36 @@ class Inventory:
 
     def replica_groups(self, names: Sequence[str]) -> dict[tuple[int, ...], Any]:
         """Return a process group for each set of ranks with copies. All ranks must ask."""
-        sets = sorted({ranks for name in names for ranks in self._replica_sets[name]})
+        ways = {id(each): each for name in names for each in self._replica_sets[name]}
+        sets = sorted({ranks for each in ways.values() for ranks in each})
         for ranks in sets:
             if ranks not in self._groups:
                 self._groups[ranks] = dist.new_group(list(ranks), timeout=group_timeout())
                 self._cleanup.callback(destroy_group, self._groups[ranks])
-        return {ranks: self._groups[ranks] for ranks in sets if self.ranks.rank in ranks}
+        wanted = set(names)
+        own = {shard.copies for shard in self.shards if shard.size and shard.name in wanted}
+        return {ranks: self._groups[ranks] for ranks in sets if ranks in own}
 
     def reduced_parameters(self) -> dict[Tensor, Tensor]:
         """Return the values of those whose placement is `Partial`. All ranks must ask."""
         reduced = without_partials(self._partial) if self._partial else []
         return dict(zip(self._partial, reduced, strict=True))
 
-    def _resolve(
-        self, portions: dict[int, Portion]
-    ) -> dict[int, tuple[Portion, int, tuple[int, ...]]]:
-        """Return each rank's portion with its global shape, its offset, and its replicas."""
-        offsets = dict.fromkeys(portions, 0)
-        placed = dict(portions)
-        for rank, portion in portions.items():
-            if isinstance(portion.part, Along):
-                dim, ranks = portion.part.dim, portion.part.ranks or tuple(portions)
-                sizes = [portions[other].shape[dim] if other in portions else 0 for other in ranks]
-                offsets[rank] = sum(sizes[: ranks.index(rank)])
-                shape = (*portion.shape[:dim], sum(sizes), *portion.shape[dim + 1 :])
-                placed[rank] = portion._replace(shape=shape, part=Along(dim, None))
-        parts = {rank: (each.part, offsets[rank], each.size) for rank, each in placed.items()}
-        replicas, shapes = ranks_by(parts), ranks_by({r: each.shape for r, each in placed.items()})
-
-        first = next(iter(placed.values()))
-        held = sum(size for _, _, size in replicas)
-        if len(shapes) > 1:
-            found = (f"{shape} on {name_ranks(ranks)}" for shape, ranks in shapes.items())
-            self._problems[first.name] = f"it has shape {', '.join(found)}"
-        elif held != math.prod(first.shape):
-            self._problems[first.name] = (
-                f"the ranks hold {held} elements, and its shape is {first.shape}"
-            )
-        for (_, _, size), holders in replicas.items():
-            if size and len(holders) > 1:
-                self._replica_sets[first.name].add(tuple(holders))
-        return {r: (each, offsets[r], tuple(replicas[parts[r]])) for r, each in placed.items()}
-
-
-def _with_joint_owners(portions: Sequence[list[Portion]]) -> list[list[Portion]]:
-    """Give the declared copies of an owned tensor one owner."""
-    owners = [{portion.name: portion.owner for portion in theirs} for theirs in portions]
-    return [
-        [p if p.twin is None else p._replace(owner=owners[p.twin].get(p.name)) for p in theirs]
-        for theirs in portions
-    ]
+    def _resolve(self, variants: list[Variant], holdings: list[Holding]) -> None:
+        by_tensor: dict[tuple[str, bool], dict[int, Scheme]] = defaultdict(dict)
+        for number, variant in enumerate(variants):
+            for naming, scheme in zip(variant.namings, variant.schemes, strict=True):
+                by_tensor[naming.name, scheme.owners is None][number] = scheme
+        resolver = Resolver([variant.ranks for variant in variants], self.ranks.rank)
+        self._problems: dict[str, str] = {}
+        self._replica_sets: dict[str, list[list[tuple[int, ...]]]] = defaultdict(list)
+        positions = {}
+        for (name, shared), schemes in by_tensor.items():
+            position, problem, replicas = resolver.resolve(schemes)
+            self._replica_sets[name].append(replicas)
+            if position:
+                positions[name, shared] = position
+            if problem:
+                self._problems[name] = problem
+        own = {(held.naming.name, held.scheme.owners is None): held for held in holdings}
+        self.shards = [Shard(held, positions[key], self.ranks.rank) for key, held in own.items()]

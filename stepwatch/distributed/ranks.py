@@ -5,6 +5,7 @@ import io
 import pickle
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -95,9 +96,8 @@ class Ranks:
         payload = canonical(value)
         if self.meet(purpose, digest(payload))[0].agreed:
             return [(value, range(self.size))]
-        found = self.reduce({payload: [self.rank]}, joined_lists)
-        ordered = sorted(found.items(), key=lambda each: each[1])
-        return [(pickle.loads(theirs), ranks) for theirs, ranks in ordered]
+        found = self.reduce({payload: [range(self.rank, self.rank + 1)]}, _joined_runs)
+        return [(pickle.loads(theirs), list(chain(*runs))) for theirs, runs in found.items()]
 
     def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
         """After a meeting: combine the ranks' values in their order, along a tree.
@@ -228,6 +228,19 @@ def _tree_around(rank: int, size: int) -> tuple[int, list[int]]:
             return parent, [child for child in (node + 1, middle) if child < stop]
         parent = node
         node, stop = (node + 1, middle) if rank < middle else (middle, stop)
+
+
+def _joined_runs(ours: dict[T, list[range]], later: dict[T, list[range]]) -> dict[T, list[range]]:
+    """Evenly spaced ranks, such as those of a pipeline stage, stay one range."""
+    joined = dict(ours)
+    for key, runs in later.items():
+        joined[key] = ours.get(key, []) + runs
+        if key in ours:
+            last, first = ours[key][-1], runs[0]
+            step = first[0] - last[-1]
+            if all(len(run) == 1 or run.step == step for run in (last, first)):
+                joined[key] = [*ours[key][:-1], range(last[0], first[-1] + 1, step), *runs[1:]]
+    return joined
 
 
 def joined_lists(ours: dict[T, list[int]], theirs: dict[T, list[int]]) -> dict[T, list[int]]:

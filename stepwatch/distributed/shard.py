@@ -11,14 +11,15 @@ from torch import Tensor
 
 from stepwatch.compat.distributed import is_dtensor, split_like
 from stepwatch.compat.trees import local
-from stepwatch.distributed.holdings import Along, Flat, Holding, Portion
+from stepwatch.distributed.holdings import Holding
+from stepwatch.distributed.schemes import Along, Flat, Position, Shape
 from stepwatch.metrics.pieces import Piece, Place, as_real
 
 Indices = Callable[[], Sequence[Tensor]]
 
 
 class Shard:
-    """A holding, once the other ranks' portions have told the rest.
+    """A holding, once the other ranks have told the rest.
 
     Attributes:
         copies: The ranks that hold this same part.
@@ -27,27 +28,25 @@ class Shard:
         simple: Whether the parameter's own tensor is exactly this part.
     """
 
-    def __init__(
-        self, holding: Holding, portion: Portion, offset: int, copies: tuple[int, ...], rank: int
-    ) -> None:
-        self.name, self.parameter = portion.name, holding.parameter
-        self.copies, self.counts = copies, rank == copies[0] and portion.size > 0
-        self.size, self._window = portion.size, holding.window
+    def __init__(self, holding: Holding, position: Position, rank: int) -> None:
+        self.name, self.parameter = holding.naming.name, holding.parameter
+        self.copies, self.counts = position.copies, rank == position.copies[0] and holding.size > 0
+        self.size, self._window = holding.size, holding.window
         self.simple = holding.window is None and not is_dtensor(holding.parameter)
-        identity = portion.name, portion.owner
-        salt = (zlib.crc32(portion.name.encode()) + (portion.owner or 0)) << 30
+        identity, part, shape = (self.name, position.owner), holding.part, holding.scheme.shape
+        salt = (zlib.crc32(self.name.encode()) + (position.owner or 0)) << 30
         self._cuts: list[tuple[slice, int, Place]] = []
         self.place = Place(positions=_positions_in_whole, salt=salt)
-        if isinstance(portion.part, Flat):
-            self._cuts = list(_cut_flat(identity, portion, portion.part.start, salt))
-        elif isinstance(portion.part, Along):
-            dim, size = portion.part.dim, holding.parameter.shape[portion.part.dim]
-            parts = [(offset,) if each == dim else () for each in range(len(portion.shape))]
-            indices = partial(_indices_along, portion.shape, dim, offset, size)
-            self.place = _place_of_block(identity, portion.shape, parts, indices, salt)
-        elif portion.part is not None:
+        if isinstance(part, Flat):
+            self._cuts = list(_cut_flat(identity, shape, part, salt))
+        elif isinstance(part, Along):
+            parts = [(position.offset,) if dim == part.dim else () for dim in range(len(shape))]
+            block = part.dim, position.offset, shape[part.dim]
+            indices = partial(_indices_along, position.shape, *block)
+            self.place = _place_of_block(identity, position.shape, parts, indices, salt)
+        elif part is not None:
             indices = partial(_indices_of_dtensor, holding.parameter)
-            self.place = _place_of_block(identity, portion.shape, portion.part, indices, salt)
+            self.place = _place_of_block(identity, shape, part, indices, salt)
 
     def own_part(self, tensor: Tensor) -> Tensor:
         """Return this shard's values in the parameter, or in a tensor that is laid out like it."""
@@ -101,11 +100,11 @@ def _indices_of_dtensor(tensor: Any) -> list[Tensor]:
 
 
 def _cut_flat(
-    identity: Hashable, portion: Portion, start: int, salt: int
+    identity: Hashable, shape: Shape, run: Flat, salt: int
 ) -> Iterator[tuple[slice, int, Place]]:
     """Cut a run of the flattened tensor into the end of a row, whole rows, and a row's start."""
-    width = portion.shape[-1] if portion.shape else 1
-    position, stop = start, start + portion.size
+    width = shape[-1] if shape else 1
+    position, start, stop = run.start, run.start, run.start + run.size
     while position < stop:
         row, column = divmod(position, width)
         rows = (stop - position) // width if column == 0 else 0

@@ -1,14 +1,31 @@
-"""The one exchange, at a run's start, in which ranks tell each other what they hold and watch."""
+"""The exchange, at a run's start, in which ranks tell each other what they hold and watch.
+
+Ranks that say the same compare only a hash of it.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
 
 from stepwatch.core.errors import RankMismatchError, name_ranks
 from stepwatch.core.state import RankGroup
-from stepwatch.distributed.holdings import Holding, Portion
+from stepwatch.distributed.holdings import Holding, Naming
 from stepwatch.distributed.names import NamedModule
+from stepwatch.distributed.ranks import canonical, digest
+from stepwatch.distributed.schemes import Scheme
 
 Classes = dict[str, frozenset[str]]
+
+_PURPOSE = "the start of the run"
+
+
+class Variant(NamedTuple):
+    """Ranks that hold the same parameters in the same way, such as those of a pipeline stage."""
+
+    ranks: Sequence[int]
+    namings: list[Naming]
+    schemes: list[Scheme]
 
 
 def class_name(kind: type) -> str:
@@ -17,29 +34,39 @@ def class_name(kind: type) -> str:
 
 
 def survey(
-    ranks: RankGroup, modules: list[NamedModule], holdings: list[Holding], settings: frozenset[str]
-) -> tuple[Sequence[list[Portion]], Classes]:
-    """Return each rank's portions, and the classes of all ranks' modules."""
-    kinds = {type(entry.module) for entry in modules}
-    lineages = {kind: frozenset(map(class_name, kind.__mro__)) for kind in kinds}
-    classes = {entry.name: lineages[type(entry.module)] for entry in modules}
-    own = settings, [holding.portion for holding in holdings], classes
-    watched, portions, theirs = zip(*ranks.gather(own, "the start of the run"), strict=True)
-    require_agreement(watched)
-    return portions, {name: lineage for each in theirs for name, lineage in each.items()}
+    ranks: RankGroup, modules: list[NamedModule], holdings: list[Holding], settings: Iterable[str]
+) -> tuple[list[Variant], Classes]:
+    """Return what the ranks hold, and the classes of all ranks' modules."""
+    require_agreement(ranks, settings, _PURPOSE)
+    lineage_of, as_set = cache(lambda kind: tuple(map(class_name, kind.__mro__))), cache(frozenset)
+    lineages = {entry.name: lineage_of(type(entry.module)) for entry in modules}
+    namings = [holding.naming for holding in holdings]
+    # Apart from the schemes, so that names travel once even where each rank has its own scheme.
+    named = [theirs for theirs, _ in ranks.distinct((namings, lineages), _PURPOSE)]
+    by_digest = {digest(canonical(theirs)): theirs for theirs, _ in named}
+    own = digest(canonical(namings)), [holding.scheme for holding in holdings]
+    variants = [
+        Variant(holders, by_digest[key], schemes)
+        for (key, schemes), holders in ranks.distinct(own, _PURPOSE)
+    ]
+    return variants, {name: as_set(each) for _, theirs in named for name, each in theirs.items()}
 
 
-def require_agreement(watched: Sequence[frozenset[str]]) -> None:
-    having = defaultdict(list)
-    for rank, items in enumerate(watched):
-        for item in items:
-            having[item].append(rank)
-    odd = {item: ranks for item, ranks in sorted(having.items()) if len(ranks) < len(watched)}
-    if odd:
-        shown = list(odd.items())[:12]
-        lines = "".join(f"\n  only on {name_ranks(ranks)}: {item}" for item, ranks in shown)
-        raise RankMismatchError(
-            f"The ranks disagree about what to watch. Give them all the same callbacks.{lines}",
-            step=0,
-            differences=odd,
-        )
+def require_agreement(ranks: RankGroup, watched: Iterable[str], purpose: str) -> None:
+    """Raise on all ranks unless they all watch the same."""
+    answers = ranks.distinct(sorted(set(watched)), purpose)
+    if len(answers) == 1:
+        return
+    common = set.intersection(*(set(items) for items, _ in answers))
+    having: dict[str, list[int]] = defaultdict(list)
+    for items, holders in answers:
+        for item in set(items) - common:
+            having[item] += holders
+    odd = {item: sorted(holders) for item, holders in sorted(having.items())}
+    shown = list(odd.items())[:12]
+    lines = "".join(f"\n  only on {name_ranks(holders)}: {item}" for item, holders in shown)
+    raise RankMismatchError(
+        f"The ranks disagree about what to watch. Give them all the same callbacks.{lines}",
+        step=0,
+        differences=odd,
+    )

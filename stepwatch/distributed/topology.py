@@ -8,8 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 from stepwatch.compat import distributed as compat
-from stepwatch.distributed.holdings import Along, Holding, Portion
+from stepwatch.distributed.holdings import Holding
 from stepwatch.distributed.names import NamedModule
+from stepwatch.distributed.schemes import Along
+from stepwatch.distributed.survey import Variant
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def wrapper_ranks(
     if world_size == 1:
         return None
     layers = (module for entry in modules for module in entry.with_wrappers)
-    found = [ranks for module in layers for ranks in _ranks_of(module)]
+    found = (ranks for module in layers for ranks in _ranks_of(module))
     # Experts may be sharded over fewer ranks than the rest of the model.
     widest = max(found, key=lambda data: len(data.ranks), default=None)
     if declared is None:
@@ -75,9 +77,9 @@ def _ranks_of(module: Any) -> list[DataRanks]:
 
 
 def infer_topology(
-    rank: int, portions: Sequence[list[Portion]], holdings: list[Holding], data: DataRanks | None
+    rank: int, variants: Sequence[Variant], holdings: list[Holding], data: DataRanks | None
 ) -> Topology:
-    stage = _stage_of(rank, portions)
+    stage = _stage_of(rank, variants, holdings)
     if data is not None:
         stage |= set(data.ranks)
         # The data-parallel groups of a mesh are shifts of one another.
@@ -89,13 +91,12 @@ def infer_topology(
     return Topology(len(stage), size, (data and data.divisor) or size, rank == leader, leader)
 
 
-def _stage_of(rank: int, portions: Sequence[list[Portion]]) -> set[int]:
+def _stage_of(rank: int, variants: Sequence[Variant], holdings: Sequence[Holding]) -> set[int]:
     """Return the ranks that share a parameter with this one."""
-    bridges = {portion.name for theirs in portions for portion in theirs if portion.across_stages}
-    names = [{portion.name for portion in theirs} - bridges for theirs in portions]
-    if not any(portions):
-        return set(range(len(portions)))
-    return {rank} | {other for other, theirs in enumerate(names) if theirs & names[rank]}
+    namings = [naming for variant in variants for naming in variant.namings]
+    own = {held.naming.name for held in holdings} - {n.name for n in namings if n.across_stages}
+    sharing = (v for v in variants if not namings or any(n.name in own for n in v.namings))
+    return {rank}.union(*(variant.ranks for variant in sharing))
 
 
 def _model_parallel_peers(rank: int, holdings: Sequence[Holding], stage: set[int]) -> set[int]:
@@ -109,7 +110,6 @@ def _model_parallel_peers(rank: int, holdings: Sequence[Holding], stage: set[int
             for name, coordinate in zip(names, mesh.get_coordinate(), strict=True)
         )
         candidates.append(set(mesh.mesh[index].flatten().tolist()))
-    for holding in holdings:
-        if isinstance(part := holding.portion.part, Along):
-            candidates.append(set(part.ranks or stage))
+    for team in dict.fromkeys(h.part.team for h in holdings if isinstance(h.part, Along)):
+        candidates.append(set(team.members(rank)) if team else stage)
     return max(candidates, key=len)

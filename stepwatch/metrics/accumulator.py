@@ -27,6 +27,10 @@ class Partial(NamedTuple):
     labels: tuple[Any, ...] | None = None
 
 
+class SparsePartial(Partial):
+    """One that is left out of a report if it is all zeros."""
+
+
 Partials = dict[Hashable, Partial]
 
 

@@ -230,7 +230,8 @@ class ExpectationGuard(Callback):
             return
         shards = [shard for shard in state.inventory.shards if shard.parameter.requires_grad]
         own = [(shard.name, id(shard.parameter) in state.inventory.optimized) for shard in shards]
-        every = set().union(*state.ranks.gather(own, "ExpectationGuard's gradients"))
+        answers = state.ranks.distinct(own, "ExpectationGuard's gradients")
+        every = {entry for theirs, _ in answers for entry in theirs}
         trainable, held = {name for name, _ in every}, {name for name, kept in every if kept}
         expected = [
             name

@@ -248,7 +248,7 @@ class NonFiniteGuard(Callback):
         ranks = state.ranks
         path = self._folder / f"step{finding.step}-rank{ranks.rank}.pt"
         saved = save_batches(self._batches, path) if ranks.rank in finding.ranks else None
-        return list(filter(None, ranks.gather(saved, "saving a bad batch")))
+        return [file for file, _ in ranks.distinct(saved, "saving a bad batch") if file]
 
     def _error(
         self, state: State, found: Finding, outcome: str, spoiled: Spoiled | None = None

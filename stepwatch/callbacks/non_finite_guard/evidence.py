@@ -1,5 +1,8 @@
 """What a step leaves on the device about non-finite values."""
 
+from collections.abc import Mapping
+from typing import Any, Self
+
 import torch
 from torch import Tensor
 
@@ -11,7 +14,7 @@ from stepwatch.core.state import RunScoped, State
 from stepwatch.distributed.gradient_source import stored_values
 from stepwatch.distributed.shard import Shard
 from stepwatch.metrics import StepAccumulator
-from stepwatch.metrics.accumulator import Partial
+from stepwatch.metrics.accumulator import Partial, Partials, SparsePartial
 from stepwatch.metrics.kernels import SUMS, Summarizer
 from stepwatch.metrics.pieces import as_real
 from stepwatch.metrics.reductions import sums
@@ -32,11 +35,18 @@ def severity(fields: Tensor) -> Tensor:
     return torch.where(broken, BROKEN, fields[..., GRADIENTS] * OVERFLOW).max()
 
 
+def _if_suspect(lines: Tensor) -> Tensor:
+    """Blank the totals that are finite, so that a healthy rank has nothing to send."""
+    totals, flags = lines[:, :GRADIENTS], lines[:, GRADIENTS:]
+    lines = torch.cat([totals.masked_fill(totals.isfinite(), 0.0), flags], 1)
+    return torch.where((lines[:, :PLACE] != 0).any(1, keepdim=True), lines, 0.0)
+
+
 class Evidence(StepAccumulator, RunScoped):
     """The evidence of the step in progress. It computes how bad that is.
 
     Attributes:
-        table: Each rank fills its own line, so that a sum over ranks keeps them apart.
+        table: This rank's line. Once merged, each rank's, if any of them has something to show.
         counts: The non-finite elements in the gradient of each of `names`.
         names: The parameters of all ranks. The last stands for any that came after the run began.
     """
@@ -48,10 +58,10 @@ class Evidence(StepAccumulator, RunScoped):
         super().__init__()
         self._state = state
         self.names = [*state.inventory.aliases, "(a parameter added during the run)"]
-        table = torch.zeros(state.ranks.size, len(FIELDS), dtype=torch.float64, device=state.device)
+        table = torch.zeros(1, len(FIELDS), dtype=torch.float64, device=state.device)
         self.add_state("table", table, "sum")
         self.add_state("counts", table.new_zeros(len(self.names)), "sum")
-        self._own = self.table[state.ranks.rank]
+        self._own = self.table[0]
         self._no_values = torch.empty(0, device=state.device)
         self._summarize = Summarizer(["nonfinite"])
         self._listed: list[Tensor] | None = None
@@ -83,14 +93,29 @@ class Evidence(StepAccumulator, RunScoped):
         if self.locator is not None:
             self.locator.end_step(healthy=severity(self._own) == HEALTHY)
 
+    def take(self) -> Partials:
+        taken = super().take()
+        lines = _if_suspect(taken["table"].values)
+        return taken | {"table": SparsePartial(sums(1), lines, (self._state.ranks.rank,))}
+
+    def with_states(self, merged: Mapping[Any, Partial]) -> Self:
+        table = torch.zeros_like(self.table, device="cpu")
+        if (lines := merged.get("table")) is not None:
+            table = table.new_zeros(self._state.ranks.size, len(FIELDS))
+            table[list(lines.labels or ())] = lines.values
+        return super().with_states({**merged, "table": Partial(sums(1), table)})
+
     def of_all_ranks(self) -> "Evidence":
         """Merge now, for a step that cannot wait for a report. All ranks must ask."""
-        own = torch.cat([self.table.flatten(), self.counts]).tolist()
-        every = self._state.ranks.gather(own, f"the non-finite step {self._state.step}")
-        merged = torch.tensor(every, dtype=torch.float64, device="cpu").sum(0)
-        table, counts = merged.split([self.table.numel(), len(self.names)])
-        states = {"table": table.view(self.table.shape), "counts": counts}
-        return self.with_states({name: Partial(sums(1), each) for name, each in states.items()})
+        ranks = self._state.ranks
+        own = _if_suspect(self.table)[0].tolist(), (self.counts > 0).tolist()
+        table = torch.zeros(ranks.size, len(FIELDS), dtype=torch.float64, device="cpu")
+        counts = table.new_zeros(len(self.names))
+        for (line, bad), holders in ranks.distinct(own, f"the non-finite step {self._state.step}"):
+            table[list(holders)] = table.new_tensor(line)
+            counts += table.new_tensor(bad)
+        states = {"table": Partial(sums(1), table), "counts": Partial(sums(1), counts)}
+        return super().with_states(states)
 
     def _list_parameters(self) -> None:
         """Keep to those that an optimizer holds: nobody applies or clears the others' gradients."""

@@ -54,10 +54,10 @@ class Weights(RunScoped):
         ]
         found = torch.stack([flag for _, flag in flags]).tolist() if flags else []
         own = [name for (name, _), bad in zip(flags, found, strict=True) if bad]
-        by_rank = state.ranks.gather(own, occasion)
-        bad_anywhere = set().union(*by_rank)
+        answers = state.ranks.distinct(own, occasion)
+        bad_anywhere = {name for theirs, _ in answers for name in theirs}
         names = [name for name in state.inventory.aliases if name in bad_anywhere]
-        ranks = [rank for rank, theirs in enumerate(by_rank) if theirs]
+        ranks = sorted(rank for theirs, holders in answers if theirs for rank in holders)
         return Spoiled(names, ranks) if names else None
 
     def _is_spoiled(self, shard: Shard, values: Tensor) -> Tensor:

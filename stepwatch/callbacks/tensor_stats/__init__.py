@@ -175,8 +175,8 @@ class TensorStats(Callback):
     def _check_groups(self, state: State, groups: Groups) -> None:
         if callable(self._selection.by):
             # Only its name has been compared so far.
-            own = frozenset(f"{self._name}: by({name!r}) = {g!r}" for name, g in groups.items())
-            require_agreement(state.ranks.gather(own, f"the groups of {self._name}"))
+            own = (f"{self._name}: by({name!r}) = {g!r}" for name, g in groups.items())
+            require_agreement(state.ranks, own, f"the groups of {self._name}")
         elif self._selection.by == "layer" and self._source in SOURCES:
             layers = set(filter(None, groups.values()))
             nested = [(o, i) for i in sorted(layers) for o in naming.enclosing(i) if o in layers]

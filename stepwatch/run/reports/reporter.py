@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from stepwatch.core.errors import RankMismatchError, headline, name_ranks, warn
 from stepwatch.core.state import Row
 from stepwatch.distributed.ranks import Ranks
-from stepwatch.metrics.accumulator import Partials
+from stepwatch.metrics.accumulator import Partials, SparsePartial
 from stepwatch.run.reports import exchange
 from stepwatch.run.reports.exchange import Lacking, Part, RowId, Tally
 from stepwatch.run.reports.pending_row import Logged
@@ -89,7 +89,8 @@ class Reporter:
     def _parts(self) -> list[Part]:
         logged = [(row, each) for row, own in list(self._rows.items()) for each in own]
         parts = [Part(row, e.name, key, one) for row, e in logged for key, one in e.states.items()]
-        return exchange.to_host(parts)
+        parts = exchange.to_host(parts)
+        return [p for p in parts if type(p.state) is not SparsePartial or p.state.values.any()]
 
     def _finish(
         self, wanted: list[RowId], parts: list[Part], lacking: Lacking

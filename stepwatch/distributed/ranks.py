@@ -54,6 +54,8 @@ class Ranks:
         self._group, self.store = opened
         self._job_devices = device_types_of(dist.group.WORLD) if self.size > 1 else ()
         self.mailbox = Mailbox(self.store, self.rank, self.size)
+        # This connects the tree now. A first message to a rank that has died would wait for ever.
+        self.reduce(torch.zeros(1, device="cpu"), torch.add)
 
     def close(self) -> None:
         if self._group is not None:

@@ -1,6 +1,5 @@
 """What a rank exchanges does not grow with the ranks, and the merged values stay exact."""
 
-import functools
 import math
 import os
 import stat
@@ -161,8 +160,8 @@ def check_blame():
     value = torch.tensor([math.inf if dist.get_rank() in (3, 6) else 1.0])
     for check in "step", "report":
         with pytest.raises(sw.NonFiniteError) as caught:
-            guard = sw.NonFiniteGuard(check=check)
-            train(model, [guard], lambda _: sw.weighted_loss(model(value).sum()).backward())
+            guards = [sw.MicrobatchLoss(), sw.NonFiniteGuard(check=check)]
+            train(model, guards, lambda _: sw.weighted_loss(model(value).sum()).backward())
         assert caught.value.ranks == [3, 6]
 
 
@@ -179,12 +178,8 @@ def _measure(rank):
 def test_eight_ranks_exchange_no_more_than_two_and_get_the_right_values():
     two, eight = on_ranks(2, _measure), on_ranks(8, _measure)
     for scheme in SCHEMES:
-        *few, _ = functools.reduce(torch.maximum, (torch.tensor(each[scheme]) for each in two))
+        *few, _ = two[0][scheme]
         for costs in eight:
             *many, opened = costs[scheme]
-            assert all(0 < m <= 1.2 * f for f, m in zip(few, many, strict=True)), (
-                scheme,
-                few,
-                many,
-            )
-            assert opened <= 3, scheme  # One that listens, and two neighbours.
+            assert all(0 < m <= 1.2 * f for f, m in zip(few, many, strict=True)), scheme
+            assert opened <= 5, scheme  # One listens, two are for the ring, and two for the tree.

@@ -95,8 +95,8 @@ class Evidence(StepAccumulator, RunScoped):
 
     def take(self) -> Partials:
         taken = super().take()
-        lines = _if_suspect(taken["table"].values)
-        return taken | {"table": SparsePartial(sums(1), lines, (self._state.ranks.rank,))}
+        lines, ranks = _if_suspect(taken["table"].values), (self._state.ranks.rank,)
+        return taken | {"table": SparsePartial(sums(len(FIELDS)), lines, ranks)}
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         table = torch.zeros_like(self.table, device="cpu")

@@ -141,6 +141,8 @@ def _with_values(part: Part, values: Tensor) -> Part:
 
 def _fold(partials: list[Partial]) -> Partial:
     rule, _, labels = partials[0]
+    if Stack in rule.kinds:
+        return Partial(rule, torch.cat([state.values for state in partials]))
     if all(state.labels == labels for state in partials):
         return Partial(rule, rule.fold(torch.stack([state.values for state in partials])), labels)
     rows: dict[Any, int] = {}

@@ -35,12 +35,12 @@ def ranks(bench: Bench) -> Iterator[Figure]:
         with ProcessPoolExecutor(1, context) as process:
             return process.submit(first_rank, bench, size, tensors, sharded=sharded).result()
 
-    alone_seconds, alone_peak = in_new_process(1, sharded=False)
+    _, alone = in_new_process(1, sharded=False)
     for scheme, sharded in ("DDP", False), ("sharded", True):
         seconds, peak = in_new_process(size, sharded=sharded)
         work = f"Start and report, {tensors} tensors, {scheme}, {size - 1:,} simulated peers"
-        yield amount(f"{work}: more than alone", seconds - alone_seconds, "s", at_most=10)
-        yield amount(f"{work}: more memory", peak - alone_peak, "MiB", at_most=200)
+        yield amount(work, seconds, "s", at_most=10)
+        yield amount(f"{work}: memory more than alone", peak - alone, "MiB", at_most=200)
 
 
 def first_rank(bench: Bench, size: int, tensors: int, *, sharded: bool) -> tuple[float, float]:

@@ -86,7 +86,7 @@ class Resolver:
 
     def __init__(self, holders: Sequence[Sequence[int]], rank: int) -> None:
         self._holders, self._rank = holders, rank
-        self._known: dict[Hashable, Resolution] = {}
+        self._known: dict[object, Resolution] = {}
         self._sets: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def resolve(self, by_variant: dict[int, Scheme]) -> Resolution:

@@ -5,7 +5,6 @@ Ranks that say the same compare only a hash of it.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from stepwatch.core.errors import RankMismatchError, name_ranks
@@ -38,8 +37,9 @@ def survey(
 ) -> tuple[list[Variant], Classes]:
     """Return what the ranks hold, and the classes of all ranks' modules."""
     require_agreement(ranks, settings, _PURPOSE)
-    lineage_of, as_set = cache(lambda kind: tuple(map(class_name, kind.__mro__))), cache(frozenset)
-    lineages = {entry.name: lineage_of(type(entry.module)) for entry in modules}
+    kinds = {type(entry.module) for entry in modules}
+    by_kind = {kind: tuple(map(class_name, kind.__mro__)) for kind in kinds}
+    lineages = {entry.name: by_kind[type(entry.module)] for entry in modules}
     namings = [holding.naming for holding in holdings]
     # Apart from the schemes, so that names travel once even where each rank has its own scheme.
     named = [theirs for theirs, _ in ranks.distinct((namings, lineages), _PURPOSE)]
@@ -49,7 +49,9 @@ def survey(
         Variant(holders, by_digest[key], schemes)
         for (key, schemes), holders in ranks.distinct(own, _PURPOSE)
     ]
-    return variants, {name: as_set(each) for _, theirs in named for name, each in theirs.items()}
+    every = {name: lineage for _, theirs in named for name, lineage in theirs.items()}
+    sets = {lineage: frozenset(lineage) for lineage in set(every.values())}
+    return variants, {name: sets[lineage] for name, lineage in every.items()}
 
 
 def require_agreement(ranks: RankGroup, watched: Iterable[str], purpose: str) -> None:

@@ -22,7 +22,7 @@ from stepwatch.metrics import Accumulator
 from tests.distributed.test_layouts import sharded, step
 from tests.support.loops import train, watch
 from tests.support.ranks import on_ranks
-from tests.support.statistics import assert_row, expected_row
+from tests.support.statistics import STATISTICS, assert_row, expected_row
 
 
 class Elements(TorchDispatchMode):
@@ -137,13 +137,21 @@ def check_own_accumulators():
         assert row == pytest.approx({f"own/{k}": v for k, v in expected.items()}, nan_ok=True)
 
 
-def check_moments():
+def check_all_reduces():
+    """Without the statistics that would send the whole report along the tree."""
+    names = [name for name in STATISTICS if name not in ("median", "mean_column_l2")]
+    mesh = mesh_of("dp")
     noise = torch.randn(57, dtype=torch.float64)
     outlier = torch.cat([noise[1:], torch.tensor([1e6])])  # The last rank holds it alone.
-    tensors = {"offset": noise + 1e5, "outlier": outlier, "few": noise[:3]}
-    names, mesh = ["mean", "std", "kurtosis", "min", "max"], mesh_of("dp")
+    tensors = {"offset": noise + 1e5, "outlier": outlier, "constant": noise * 0 + 3}
     parts = {name: sharded(tensor, mesh, Shard(0)) for name, tensor in tensors.items()}
     assert_row(step(parts, None, [watch("grad", names)]), expected_row("grad", tensors, names))
+
+    for bad in math.nan, math.inf:
+        parts = {"w": sharded(noise.index_fill(0, torch.tensor(20), bad), mesh, Shard(0))}
+        row = step(parts, None, [watch("grad", ["max", "std", "kurtosis"], by="all")])
+        expected = {"grad/max": bad, "grad/std": math.nan, "grad/kurtosis": math.nan}
+        assert row == pytest.approx(expected, nan_ok=True)
 
 
 def check_shuffled_mesh():
@@ -169,7 +177,7 @@ def _measure(rank):
     costs = {name: cost_of(wrap) for name, wrap in SCHEMES.items()}
     if dist.get_world_size() == 8:
         check_own_accumulators()
-        check_moments()
+        check_all_reduces()
         check_shuffled_mesh()
         check_blame()
     return costs

@@ -57,7 +57,7 @@ class ParameterWatcher(RunScoped):
         if self._source == "update":
             self._measure_update()
         if self._lacking:
-            votes = {(s.name, s.copies): 1 - len(s.copies) * s.counts for s in self._lacking}
+            votes = {(s.name, s.copies[0]): 1 - len(s.copies) * s.counts for s in self._lacking}
             self._statistics.notes.update(votes)
 
     def finish(self, merged: ParameterStatistics, step: int) -> Row:

@@ -128,6 +128,8 @@ class StallGuard(Callback):
                 self._watchdog.move(Position(state.step, place, self._checkpoint_timeout))
             case "failure":
                 self._explain_failure(state, event.detail)
+                self._watchdog.hold_if_ending()
+                self._failing = True  # From here on, the run writes its last rows itself.
 
     def _end_item(self, state: State) -> None:
         current = state.progress.passes[-1]
@@ -138,7 +140,6 @@ class StallGuard(Callback):
             self._move("between two batches of the {loader}, {around} step {step}")
 
     def _explain_failure(self, state: State, error: BaseException) -> None:
-        self._failing = True
         step, heartbeats = state.step, self._watchdog.heartbeats
         # Without the peer's address, the ranks that only lost a connection say the same.
         said = re.sub(r" \[[\w.:]+\]:\d+", "", headline(error))

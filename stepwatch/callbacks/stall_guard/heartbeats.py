@@ -3,10 +3,12 @@
 import pickle
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from stepwatch.callbacks.stall_guard.summary import RankSet, Status, Summary
 from stepwatch.core.state import RankGroup
+from stepwatch.distributed.side_group import wait_until
 
 Counts = dict[str, int]  # How many collectives a rank has begun, by process group.
 
@@ -95,6 +97,13 @@ class Heartbeats:
 
     def verdict(self) -> Summary | None:
         return self._read("heartbeat/verdict")
+
+    def wait_until_known(self, verdict: Summary) -> None:
+        """A rank that has yet to hear the verdict would take this one's exit for the failure."""
+        alive = sum(ranks.size for s, ranks in verdict.ranks.items() if not (s.silent or s.ended))
+        if self._ask("add", "heartbeat/informed", 1):
+            informed = partial(self._ask, "add", "heartbeat/informed", 0)
+            wait_until(lambda: (informed() or alive) >= alive, SILENCE, pause=0.1)
 
     def _listen(self, level: int, start: int) -> _Heard:
         key, earlier = _key(level, start), self._heard.get(level)

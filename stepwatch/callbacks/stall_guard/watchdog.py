@@ -61,8 +61,7 @@ class Watchdog(RunScoped):
 
     def move(self, position: Position) -> None:
         """Hear of progress, from the training thread."""
-        if self._ending and threading.get_ident() == self._watched:
-            self._thread.join()  # Too late: the process is about to exit.
+        self.hold_if_ending()
         earlier, self.position = self.position, position
         if self._ending:
             return
@@ -73,6 +72,10 @@ class Watchdog(RunScoped):
         elif position.since > self._armed_at + SILENCE / 2:
             self._arm(position.allowance)  # A store that holds up the thread must not end the job.
 
+    def hold_if_ending(self) -> None:
+        if self._ending and threading.get_ident() == self._watched:
+            self._thread.join()  # Too late: the process is about to exit.
+
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
@@ -82,11 +85,13 @@ class Watchdog(RunScoped):
 
     def _watch(self) -> None:
         while not self._stopping.wait(self._interval):
-            if (error := self._look()) is not None:
-                self._ending = True
+            if (verdict := self._look()) is not None:
+                self._ending, error = True, self._judge(verdict)
+                self.heartbeats.wait_until_known(verdict)
                 self._end(error)
 
-    def _look(self) -> BaseException | None:
+    def _look(self) -> Summary | None:
+        """Return where the ranks are, if they have stalled."""
         position = self.position
         if (frame := sys._current_frames().get(self._watched)) is not None:
             position.allowance = max(position.allowance, self._excuse(frame))
@@ -95,7 +100,7 @@ class Watchdog(RunScoped):
         self._arm(remaining if remaining > 0 else self._timeout)
         everyone = self._send()
         if (verdict := self.heartbeats.verdict()) is not None:
-            return self._judge(verdict)
+            return verdict
         if everyone is None or everyone.remaining > 0 or self.position is not position:
             self._looks_overdue = 0
             return None
@@ -103,7 +108,7 @@ class Watchdog(RunScoped):
         self._looks_overdue += 1
         if self._looks_overdue <= self.heartbeats.levels:
             return None
-        return self._judge(self.heartbeats.agree_on(everyone))
+        return self.heartbeats.agree_on(everyone)
 
     def _send(self, *, to_the_top: bool = False) -> Summary | None:
         with self._sending:

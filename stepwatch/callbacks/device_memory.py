@@ -14,8 +14,8 @@ from stepwatch.core.hooks import early, late
 from stepwatch.core.state import RankGroup, Row, State
 from stepwatch.distributed import devices
 from stepwatch.metrics import StepAccumulator
-from stepwatch.metrics.accumulator import Partial, Partials
-from stepwatch.metrics.reductions import Bundle, Reduction, maxima
+from stepwatch.metrics.accumulator import Partials
+from stepwatch.metrics.reductions import ArgMax, Bundle, maxima
 
 _ALLOCATOR = {
     "allocated": "allocated_bytes.all.current",
@@ -24,21 +24,13 @@ _ALLOCATOR = {
     "retries": "num_alloc_retries",
 }
 _LARGEST = (*_ALLOCATOR, "resident")
-_GAUGES = ("resident", "peak", "free")  # The later, the better it tells how full a device is.
-
-
-class Fullest(Reduction):
-    """Keeps the highest of the states `(gauge, fullness, -rank, total)`, compared in that order."""
-
-    identity = (-math.inf,) * 4
-
-    @staticmethod
-    def fold(states: Tensor) -> Tensor:
-        return states.new_tensor(max(states.tolist()))
+# Their signs. The later, the better it tells how full a device is.
+_GAUGES = {"resident": 1, "peak": 1, "free": -1}
+_FULLEST = Bundle((ArgMax,))
 
 
 class MemoryFigures(StepAccumulator):
-    """The largest of each figure over ranks and their devices, and which of them is fullest."""
+    """The largest of each figure over ranks and their devices, and the fullest by each gauge."""
 
     largest: Tensor
     fullest: Tensor
@@ -46,41 +38,28 @@ class MemoryFigures(StepAccumulator):
     def __init__(self, ranks: RankGroup) -> None:
         super().__init__()
         self._rank, self._several = ranks.rank, ranks.size > 1
-        for name, width in ("largest", len(_LARGEST)), ("fullest", len(Fullest.identity)):
-            unknown = torch.full((width,), -math.inf, dtype=torch.float64, device="cpu")
-            self.add_state(name, unknown, "max")
+        cpu = torch.device("cpu")
+        self.add_state("largest", maxima(len(_LARGEST)).identity(1, cpu)[0], "max")
+        self.add_state("fullest", _FULLEST.identity(len(_GAUGES), cpu), "max")
 
     def update(self, readings: list[Row]) -> None:
         self.largest.numpy()[:] = [
             max(each.get(name, -math.inf) for each in readings) for name in _LARGEST
         ]
-        candidates = (
-            (
-                gauge,
-                -each[name] if name == "free" else each[name],
-                -self._rank,
-                each.get("total", 0),
-            )
-            for each in readings
-            for gauge, name in enumerate(_GAUGES)
-            if name in each
-        )
-        self.fullest.numpy()[:] = max(candidates, default=Fullest.identity)
+        for row, (name, sign) in enumerate(_GAUGES.items()):
+            known = [(sign * r[name], self._rank, r.get("total", 0)) for r in readings if name in r]
+            self.fullest.numpy()[row] = max(known, default=ArgMax.identity)
 
     def take(self) -> Partials:
-        states = self._take_states()
-        return {
-            "largest": Partial(maxima(len(_LARGEST)), states["largest"]),
-            "fullest": Partial(Bundle((Fullest,)), states["fullest"]),
-        }
+        taken = super().take()
+        return taken | {"fullest": taken["fullest"]._replace(merge=_FULLEST)}
 
     def compute(self) -> Row:
         row = {n: v for n, v in zip(_LARGEST, self.largest.tolist(), strict=True) if v > -math.inf}
-        gauge, fullness, rank, total = self.fullest.tolist()
-        if gauge == _GAUGES.index("free"):
-            row |= {"free": abs(fullness), "total": total}
-        if gauge >= 0 and self._several:
-            row["fullest_rank"] = abs(rank)
+        for name, (fullness, rank, total) in zip(_GAUGES, self.fullest.tolist(), strict=True):
+            if fullness > -math.inf:
+                row |= {"free": abs(fullness), "total": total} if name == "free" else {}
+                row |= {"fullest_rank": rank} if self._several else {}
         return row
 
 

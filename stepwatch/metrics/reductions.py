@@ -116,6 +116,18 @@ class Stack(Reduction):
         return states.flatten(0, 1)
 
 
+class ArgMax(Reduction):
+    """Of rows `(value, rank, extra)`, the one with the highest value, and then the lowest rank."""
+
+    identity = (-math.inf, 0.0, 0.0)
+
+    @staticmethod
+    def fold(states: Tensor) -> Tensor:
+        values, ranks, _ = states.split(1, -1)
+        first = ranks.masked_fill(values < values.amax(0), math.inf).argmin(0, keepdim=True)
+        return states.take_along_dim(first, 0)[0]
+
+
 class CentralMoments(NamedTuple):
     mean: Tensor
     variance: Tensor

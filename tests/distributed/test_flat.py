@@ -4,6 +4,7 @@ import math
 import os
 import stat
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import stepwatch as sw
+from stepwatch.callbacks import device_memory
 from stepwatch.integrations.loop import LoopAdapter
 from stepwatch.metrics import Accumulator
 from tests.distributed.test_layouts import sharded, step
@@ -82,6 +84,8 @@ def cost_of(wrap):
         sw.TensorStats("update", "l2", by=str.upper, every=1),
         sw.NonFiniteGuard(),
         sw.ExpectationGuard(),
+        sw.Throughput(),
+        sw.DeviceMemory(),
     ]
     loop = LoopAdapter(callbacks, model=model, optimizer=optimizer, report_every=1, sinks=[])
     before = sockets()
@@ -173,6 +177,15 @@ def check_blame():
         assert caught.value.ranks == [3, 6]
 
 
+def check_fullest_rank():
+    """Of equals, the lowest rank is named."""
+    for sizes, fullest in ([7, 2**36, 9, 2**36 + 1, 0, 1, 2**36 + 1, 3], 3), ([0] * 8, 0):
+        own = {"resident": sizes[dist.get_rank()]}
+        with mock.patch.object(device_memory, "_process", return_value=own):
+            row = step({"w": torch.ones(1)}, None, [sw.DeviceMemory()])
+        assert row == {"memory/resident": max(sizes), "memory/fullest_rank": fullest}
+
+
 def _measure(rank):
     costs = {name: cost_of(wrap) for name, wrap in SCHEMES.items()}
     if dist.get_world_size() == 8:
@@ -180,6 +193,7 @@ def _measure(rank):
         check_all_reduces()
         check_shuffled_mesh()
         check_blame()
+        check_fullest_rank()
     return costs
 
 

@@ -3,22 +3,27 @@
 import torch
 from torch import Tensor
 
-from stepwatch.callbacks.throughput.timeline import Activity, Mark, Timeline
+from stepwatch.callbacks.throughput.timeline import Mark, Timeline
 from stepwatch.core.state import Row, RunScoped, State
 from stepwatch.metrics import NamedSums, StepAccumulator
 from stepwatch.metrics.accumulator import Partials
+from stepwatch.metrics.reductions import ArgMax, Bundle, Max, Min, Sum
+
+# Ranks that were timed, and their active seconds; the least of those; the longest pause; the
+# largest share of waiting for data; and the slowest rank.
+_TIMES = Bundle((Sum, Sum, Min, Max, Max, ArgMax))
 
 
 class Speeds(StepAccumulator, RunScoped):
-    """Each rank fills its own row of `seconds`, once the device has got to the step's marks."""
+    """Each rank fills in its `times` once the device has got to the step's marks."""
 
-    seconds: Tensor
+    times: Tensor
     weight: Tensor
 
     def __init__(self, state: State, timeline: Timeline, flops: tuple[float, float, float]) -> None:
         super().__init__()
-        shape, self._rank = (state.ranks.size, len(Activity)), state.ranks.rank
-        self.add_state("seconds", torch.zeros(shape, dtype=torch.float64, device="cpu"), "sum")
+        self._rank, self._size = state.ranks.rank, state.ranks.size
+        self.add_state("times", _TIMES.identity(1, torch.device("cpu"))[0], "sum")
         self.add_state("weight", torch.zeros((), dtype=torch.float64, device=state.device), "sum")
         self.notes = NamedSums()
         self._timeline = timeline
@@ -33,32 +38,36 @@ class Speeds(StepAccumulator, RunScoped):
 
     def take(self) -> Partials:
         taken = super().take()
-        self._unread.append((self._marks, taken["seconds"].values))
+        taken["times"] = taken["times"]._replace(merge=_TIMES)
+        self._unread.append((self._marks, taken["times"].values))
         if self._timeline.accelerator is None:
             self.read_marks()
         return taken
 
     def read_marks(self) -> None:
         """Fill in the times of the steps that were logged. It waits for the device."""
-        for marks, seconds in self._unread:
-            seconds.numpy()[self._rank] = self._timeline.seconds(marks)
+        for marks, times in self._unread:
+            loading, working, waiting, paused = self._timeline.seconds(marks)
+            # With none, a pause hid work, or the run failed before its events were read.
+            if active := loading + working + waiting:
+                slowest = loading + working, self._rank, 0
+                times.numpy()[:] = 1, active, -active, paused, loading / active, *slowest
         self._unread.clear()
 
     def compute(self) -> Row:
-        loading, working, waiting, paused = self.seconds.unbind(1)
+        timed, total, negated_least, paused, wait_share, _, slowest, _ = self.times.tolist()
         had_loss, seen_backward = map(self.notes.compute().get, ("had_loss", "seen_backward"))
-        active = loading + working + waiting
-        if not active.all():  # A pause hid work, or the run failed before its events were read.
+        if timed < self._size:
             return {}
         # While one rank writes a checkpoint, the others wait for it in their next step.
-        seconds = (active.min() if paused.any() else active.mean()).item()
+        seconds = -negated_least if paused else total / timed
         weight = self.weight.item()
-        row = {"steps_per_second": 1 / seconds, "data_wait_share": (loading / active).max().item()}
+        row = {"steps_per_second": 1 / seconds, "data_wait_share": wait_share}
         if had_loss:
             row["weight_per_second"] = weight / seconds
-        if seen_backward == len(active):
-            row["slowest_rank"] = float((loading + working).argmax())
+        if seen_backward == self._size:
+            row["slowest_rank"] = slowest
         if self._flops_per_step or (self._flops_per_weight and had_loss):
             flops = self._flops_per_step or self._flops_per_weight * weight
-            row["mfu"] = flops / (seconds * self._peak_flops * len(active))
+            row["mfu"] = flops / (seconds * self._peak_flops * self._size)
         return row

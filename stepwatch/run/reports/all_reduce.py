@@ -1,6 +1,7 @@
 """Merges the ranks' states in two all-reduces: one of maxima, then one of sums about them."""
 
 import math
+import sys
 from collections.abc import Callable, Generator, Sequence
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from stepwatch.distributed.ranks import Ranks
 from stepwatch.metrics.accumulator import Partial
-from stepwatch.metrics.reductions import Max, Moments, Reduction, SoftmaxEntropy, Stack, Sum
+from stepwatch.metrics.reductions import ArgMax, Max, Moments, Reduction, SoftmaxEntropy, Stack, Sum
 
 # It yields what it needs the maxima of, then what it needs the sums of, then the merged state.
 Merging = Generator[Tensor, Tensor, None]
@@ -59,6 +60,18 @@ def _maxima(state: Tensor, ranks: Ranks) -> Merging:
     yield peaks.masked_fill(nans > 0, math.nan)
 
 
+def _leaders(state: Tensor, ranks: Ranks) -> Merging:
+    """The rank takes the last bits of the value, so that one alone has the maximum."""
+    values, spare = state[..., :1], (1 << (ranks.size - 1).bit_length()) - 1
+    tie = torch.where(values.signbit(), ranks.rank, spare - ranks.rank)
+    tagged = (values.contiguous().view(torch.int64) & ~spare | tie).view(torch.float64)
+    # A tagged 0 would be a denormal, which a process may be set to flush.
+    tagged = torch.where(values == 0, tie.double() * sys.float_info.min, tagged)
+    peaks = yield (tagged := tagged.masked_fill(~values.isfinite(), -math.inf))
+    totals = yield torch.where(tagged == peaks, state, 0.0)
+    yield totals
+
+
 def _stacked(state: Tensor, ranks: Ranks) -> Merging:
     table = state.new_zeros(ranks.size, *state.shape)
     table[ranks.rank] = state
@@ -93,6 +106,7 @@ def _entropies(state: Tensor, ranks: Ranks) -> Merging:
 _MERGINGS: dict[Callable[[Tensor], Tensor], Callable[[Tensor, Ranks], Merging]] = {
     Sum.fold: _sums,
     Max.fold: _maxima,
+    ArgMax.fold: _leaders,
     Stack.fold: _stacked,
     Moments.fold: _moments,
     SoftmaxEntropy.fold: _entropies,

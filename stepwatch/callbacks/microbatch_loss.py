@@ -4,13 +4,23 @@ from typing import get_args
 
 import torch
 from torch import Tensor
+from torch.utils.data import BatchSampler
 
 from stepwatch.compat.metrics import defaults_of
 from stepwatch.compat.trees import tensors_in
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import name_loader
 from stepwatch.core.hooks import early, late
-from stepwatch.core.progress import DIVISOR, FIELDS, TOTAL, WEIGHT, Event, length_of
+from stepwatch.core.progress import (
+    DIVISOR,
+    FIELDS,
+    TOTAL,
+    WEIGHT,
+    Event,
+    Pass,
+    is_restorable,
+    length_of,
+)
 from stepwatch.core.state import Row, State
 from stepwatch.distributed.topology import Topology
 from stepwatch.loss.scaler import Scaling
@@ -154,6 +164,8 @@ class MicrobatchLoss(Callback):
 
     def _batch_size(self, state: State) -> int:
         current = state.progress.passes[-1]
+        if planned := _planned_size(current):  # It holds however the batch is laid out.
+            return planned
         sizes = {tensor.size(0) for tensor in tensors_in(state.batch) if tensor.ndim}
         if len(sizes) == 1:
             return sizes.pop()
@@ -161,3 +173,12 @@ class MicrobatchLoss(Callback):
             loader = name_loader(current.phase, current.name)
             state.warn_once(_SIZE_UNKNOWN.format(loader=loader), topic="batch size")
         return 1
+
+
+def _planned_size(current: Pass) -> int:
+    """Return how many rows a `DataLoader` has put into the present batch, or 0."""
+    batches = getattr(current.loader, "batch_sampler", None)
+    if type(batches) is not BatchSampler or (rows := length_of(batches.sampler)) is None:
+        return 0
+    before = current.microbatches - 1 + current.earlier * is_restorable(current.loader)
+    return max(0, min(batches.batch_size, rows - before * batches.batch_size))

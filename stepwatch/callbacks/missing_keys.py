@@ -85,7 +85,9 @@ class MissingKeys(RunScoped):
         if _overrides(sources, "on_checkpoint", "on_train_end", "on_run_end"):
             return False
         if prefix in ("eval", "predict"):
-            return prefix in self._phases
+            stems = {seen.rpartition("/")[0] for seen in self._seen} | self._seen | {_LOSSES[-1]}
+            of_a_loader = key.count("/") > 1 and key.rpartition("/")[0] in stems
+            return prefix in self._phases and not of_a_loader
         in_any_phase = _overrides(sources, "on_microbatch_end", "on_epoch_end")
         if in_any_phase and prefix not in map(_prefix, self._seen) and "eval" not in self._phases:
             return False

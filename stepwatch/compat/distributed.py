@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ DDP_JOIN_END = "_sync_final_model"  # The one that all ranks call as they leave 
 
 _STAGE_MODULE = "torch.distributed.pipelining.stage"
 _DRY_RUNS = ("_forward_metadata_inference", "_shape_inference")  # The name depends on the version.
+
+_uncounted: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def store_of(group: Any) -> Any:
@@ -39,8 +42,20 @@ def collectives_begun() -> dict[str, int]:
     if dist.is_available() and dist.is_initialized():
         for group, name in list(dist.distributed_c10d._world.pg_names.items()):
             with suppress(RuntimeError):  # Not every backend counts.
-                counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+                counts[name] = _begun_in(group) - _uncounted.get(group, 0)
     return counts
+
+
+@contextmanager
+def uncounted(group: Any) -> Iterator[None]:
+    """For messages between two ranks, which torch counts as it does collectives of all."""
+    before = _begun_in(group)
+    yield
+    _uncounted[group] = _uncounted.get(group, 0) + _begun_in(group) - before
+
+
+def _begun_in(group: Any) -> int:
+    return group._get_sequence_number_for_group()
 
 
 def joinable(model: nn.Module) -> nn.Module | None:

@@ -2,11 +2,30 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
+from torch import nn
+
 from stepwatch.compat.ops import never_a_frame
+
+
+class _Wrapped:
+    """In a copy or a pickle of its owner, as for a loader's workers, it is the original again."""
+
+    def __init__(self, wrapped: Callable[..., Any], recipe: tuple[Any, ...]) -> None:
+        functools.update_wrapper(self, wrapped)
+        self._wrapped, self._recipe = wrapped, recipe
+
+    @never_a_frame
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapped(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
 
 
 def before_method(cleanup: ExitStack, owner: object, name: str, action: Callable[[], Any]) -> None:
@@ -38,11 +57,14 @@ def wrap_method(cleanup: ExitStack, owner: object, name: str, wrapper: Callable[
     def undo() -> None:
         nonlocal undone
         undone = True  # Enough, if someone else has wrapped our wrapper in the meantime.
-        if vars(owner).get(name) is wrapped:
+        if vars(owner).get(name) is stand_in:
             del vars(owner)[name]
             if was_own:
                 vars(owner)[name] = original
 
     wrapped.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-    vars(owner)[name] = wrapped
+    # A copy of the owner is asked for the method before it has any attribute of its own.
+    recipe = (operator.getitem, ([original], 0)) if was_own else (getattr, (owner, name))
+    stand_in = wrapped if isinstance(owner, ModuleType | nn.Module) else _Wrapped(wrapped, recipe)
+    vars(owner)[name] = stand_in
     cleanup.callback(undo)

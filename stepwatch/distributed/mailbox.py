@@ -47,6 +47,14 @@ class Mailbox:
             return self._store.compare_set(f"verdict/{moment}", "", str(everyone)) == b"True"
         return False
 
+    def unanimous_anew(self, moment: str, patience: float) -> bool:
+        """The same for a moment that lasts or returns: a verdict binds only those it was for."""
+        number = 0
+        with contextlib.suppress(RuntimeError):
+            while self._size > 1 and self._store.check([f"verdict/{moment}/{number}"]):
+                number += 1
+        return self.unanimous(f"{moment}/{number}", patience)
+
     def tell(self, cause: str, detail: Any) -> None:
         """Say why this rank fails. The store keeps the first few different causes."""
         if self._size > 1:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepwatch.compat.distributed import device_types_of
+from stepwatch.compat.distributed import device_types_of, uncounted
 from stepwatch.core.errors import GuardError, RankMismatchError, name_ranks, warn
 from stepwatch.core.progress import Progress
 from stepwatch.core.state import Span
@@ -106,14 +106,17 @@ class Ranks:
 
         All get the same result. A value that is a tensor must keep one shape, on all ranks.
         """
+        if self.size == 1:
+            return value
         parent, children = _tree_around(self.rank, self.size)
-        for child in children:
-            value = combine(value, self._receive(child, value))
-        if self.rank:
-            self._send(value, parent)
-            value = self._receive(parent, value)
-        for child in children:
-            self._send(value, child)
+        with uncounted(self._group):
+            for child in children:
+                value = combine(value, self._receive(child, value))
+            if self.rank:
+                self._send(value, parent)
+                value = self._receive(parent, value)
+            for child in children:
+                self._send(value, child)
         return value
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:

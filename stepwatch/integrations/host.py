@@ -252,6 +252,10 @@ class Host:
         else:
             self._running().cancel_microbatch()
 
+    def cancel_step(self) -> None:
+        """Say that the trainer will take no step with the microbatches since its last one."""
+        self._running().cancel_step()
+
     def notify(self, event: str, detail: Any = None) -> None:
         """Tell `on_progress` where the trainer is. Outside a run it does nothing."""
         if self._run is not None and self.state:
@@ -259,7 +263,7 @@ class Host:
 
     def all_ranks_at(self, moment: str) -> bool:
         """Return whether all ranks name this moment within seconds. Those that do, agree on it."""
-        return self._running().ranks.mailbox.unanimous(moment, lifecycle.PATIENCE)
+        return self._running().ranks.mailbox.unanimous_anew(moment, lifecycle.PATIENCE)
 
     def report(self) -> None:
         """Report now, for a trainer that is about to read the values. All ranks must call it."""

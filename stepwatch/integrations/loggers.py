@@ -17,7 +17,7 @@ from stepwatch.sinks.series import LastSteps
 
 _SLOW_SECONDS, _SLOW_CALLS = 0.002, 3  # A logger is slow if so many calls in a row wait so long.
 _RESCUE_SECONDS = 1.5
-_KEY_ARGUMENTS = ("metrics", "payload", "logs", "name", "tag", "data")
+_KEY_ARGUMENTS = ("metrics", "payload", "logs", "key", "name", "tag", "data")
 
 
 @dataclass

@@ -51,8 +51,9 @@ class FailedBackward:
 
     @never_a_frame
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        constant = not any(getattr(root, "requires_grad", True) for root in args[0])
         # The failure of a pass inside another, as in reentrant checkpointing, reaches the outer.
-        if not kwargs.get("accumulate_grad") or backward_id() != -1:
+        if constant or not kwargs.get("accumulate_grad") or backward_id() != -1:
             return original(*args, **kwargs)
         self.require_zeroed()
         try:

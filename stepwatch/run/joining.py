@@ -57,8 +57,7 @@ class Joining(Generic[Batch]):
         if run.ranks.meet("join()", run.loss.saved_reference() is not None)[0].highest:
             raise RuntimeError(_WEIGHTED.format(step=step))
         run.warn_once(_UNWATCHED.format(step=step), topic="outside any epoch")
-        run.restart_step()
-        run.progress.microbatches = 0
+        run.cancel_step()
         run.last_state, run.apart = checkpoint.gather(run), True
         wrapper = run.cleanup.enter_context(ExitStack())
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 
 from stepwatch.core.errors import warn
 from stepwatch.distributed.ranks import RankLostError
+from stepwatch.distributed.side_group import wait_until
 from stepwatch.run import checkpoint, failure, standby, termination
 from stepwatch.run.checkpoint import Checkpoint
 from stepwatch.run.dispatch import outside_inference_mode
@@ -14,6 +16,7 @@ from stepwatch.run.signals import in_bookkeeping, interrupted_frame
 from stepwatch.run.state import RunState
 
 PATIENCE = 2.0  # Seconds in which a signal reaches all ranks.
+_TERMINATION_PATIENCE = 1.6  # For the other ranks. It may be spent twice, and the end takes 4.
 _EXIT = "an exit with code 0"
 
 
@@ -39,7 +42,8 @@ def start(run: Run, saved: Checkpoint | None) -> None:
     run.state = run.dispatcher.state = state = RunState(run)
     with failing(run):
         run.attach()
-        termination.listen(run)
+        rescue = termination.Rescue(partial(_terminate, run), partial(_report_alone, run))
+        termination.listen(run.cleanup, rescue)
         standby.begin(run)
         state.attach()
         if saved is not None:
@@ -79,7 +83,7 @@ def _all_can_report(run: Run, interrupted: FrameType) -> bool:
     """In a signal handler. Another rank may be blocked in a collective that waits for this one."""
     if in_bookkeeping(interrupted) or run.capture.active:
         return False
-    return run.ranks.mailbox.unanimous(f"a signal {_moment(run)}", PATIENCE)
+    return run.ranks.mailbox.unanimous_anew(f"a signal {_moment(run)}", PATIENCE)
 
 
 def _save_alone(run: Run) -> Checkpoint:
@@ -148,6 +152,21 @@ def fail(run: Run, error: BaseException) -> None:
             failure.wind_down(run, error)
         finally:
             run.close()
+
+
+def _terminate(run: Run, seconds: float) -> None:
+    if run.ending:
+        wait_until(lambda: run.progress.closed, seconds)
+    else:
+        error = SystemExit("The process was ended by SIGTERM.")
+        failure.wind_down_within(run, error, seconds, _TERMINATION_PATIENCE)
+
+
+def _report_alone(run: Run) -> None:
+    if run.ranks.size == 1 and run.started and not (run.ending or run.capture.active):
+        if not in_bookkeeping(interrupted_frame()):
+            run.settle_for_checkpoint(interrupted=True)
+        run.report()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from stepwatch.core.state import Row
 from stepwatch.distributed.gradients import name_freed_gradient
 from stepwatch.loss import misuse
 from stepwatch.metrics.kernels.freed import FreedMemoryError
-from stepwatch.run import active
+from stepwatch.run import active, termination
 from stepwatch.run.assembly import Assembly
 from stepwatch.run.dispatch import outside_inference_mode
 from stepwatch.run.metric_states import TRAIN
@@ -41,6 +41,7 @@ class Run(Assembly):
         Args:
             may_go_on: False if the host begins an evaluation anew, whatever its loader.
         """
+        termination.follow()
         self.settle()
         current, row = Pass(phase, loader, name), PendingRow(self.device)
         if phase == "train":
@@ -147,6 +148,12 @@ class Run(Assembly):
         self.on_discard(torch.ones((), dtype=torch.bool, device=self.device))
         self.dispatcher.notify("restart")
 
+    def cancel_step(self) -> None:
+        """Forget the microbatches of a step that will not be taken."""
+        if self.progress.microbatches and not self.progress.ready:
+            self.restart_step()
+            self.progress.microbatches = 0
+
     def on_discard(self, discarded: Tensor) -> None:
         self.loss.discard(discarded)
         self.watchers.discard(discarded)
@@ -160,6 +167,7 @@ class Run(Assembly):
             self.warn_once(misuse.STEP_OUTSIDE_EPOCH, topic="outside any epoch")
         if self.progress.ready or self.progress.phase != "train" or not self.progress.microbatches:
             return
+        termination.halt_if_signalled()
         self.end_microbatch()
         self.taps.skips.check()
         self.tracker.finalize(announced=announced, read=self.reads_gradients)
@@ -207,6 +215,7 @@ class Run(Assembly):
         elif progress.all_stepped or not (interrupted or due):
             self.settle()
 
+    @termination.held()
     def end_step(self) -> None:
         self.progress.closing = self.progress.steps + 1
         self.tracker.end_step()
@@ -259,7 +268,9 @@ class Run(Assembly):
             self.reporter.queue(self.progress.steps, row.take(self.progress.steps))
 
     @outside_inference_mode()
+    @termination.held()
     def report(self, occasion: str = "the report") -> None:
+        termination.follow()
         self.dispatcher.notify("report")
         rows, error = self.reporter.collect(f"{occasion} after step {self.progress.steps}")
         self.deliver(rows)

@@ -1,143 +1,186 @@
-"""Delivers the finished steps' rows on SIGTERM, which would otherwise end the process at once."""
+"""Delivers the finished steps' rows on SIGTERM, which would otherwise end the process at once.
 
-import _thread
-import ctypes
+A Python handler would not run while the main thread waits in a collective, and code that asks for
+the present handler would take ours for someone's wish. So faulthandler hears the signal: it is
+native, `signal.getsignal` does not show it, and it writes to a pipe on which a thread waits.
+"""
+
+import faulthandler
 import os
 import select
 import signal
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from signal import SIGTERM
 from types import FrameType
-
-from stepwatch.distributed.side_group import wait_until
-from stepwatch.run import active, failure
-from stepwatch.run.run import Run
-from stepwatch.run.signals import in_bookkeeping
+from typing import Any, NamedTuple
 
 _HALT_PATIENCE = 0.5
-_RANK_PATIENCE = 1.6
 _DEADLINE = 4.0  # Seconds from the signal to the end of the process.
 
 
+class Rescue(NamedTuple):
+    """What a run can do for its rows.
+
+    Attributes:
+        wind_down: Ends it from another thread, within so many seconds.
+        report: Delivers what it can from a signal handler, and goes on.
+    """
+
+    wind_down: Callable[[float], None]
+    report: Callable[[], None]
+
+
 class _Listener:
-    """A handler, and a thread for when the main one is blocked and cannot run it."""
+    """There is one for all runs of the process."""
 
     def __init__(self) -> None:
-        self._handled, self._halted, self._ending = (threading.Event() for _ in range(3))
+        self.rescues: list[Rescue] = []
+        self.holds, self.held_back = 0, False
+        self._halted = threading.Event()
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
-        self._their_handler = signal.signal(signal.SIGTERM, self._handle)
-        self._their_pipe = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        self._poll = select.poll()
+        self._poll.register(self._read, select.POLLIN)
         self._thread = threading.Thread(target=self._listen, name="stepwatch-sigterm", daemon=True)
         self._thread.start()
 
+    def follow(self) -> None:
+        """Take the signal if nobody handles it, and else come ahead of their handler."""
+        handler = signal.getsignal(SIGTERM)
+        if handler == signal.SIG_DFL:
+            faulthandler.unregister(SIGTERM)  # A handler that came and went has displaced it.
+            faulthandler.register(SIGTERM, self._write)
+        elif callable(handler) and not isinstance(handler, _AfterTheRows):
+            signal.signal(SIGTERM, _AfterTheRows(handler))
+
+    def halt_if_signalled(self) -> None:
+        while self._poll.poll(0):
+            self._halted.set()
+            with suppress(BaseException):  # A loader raises here when its workers die.
+                self._thread.join()
+
     def stop(self, *, forked: bool = False) -> None:
-        """Put back what was there, unless someone has replaced ours since."""
-        if signal.getsignal(signal.SIGTERM) == self._handle:
-            signal.signal(signal.SIGTERM, self._their_handler)
-        if (pipe := signal.set_wakeup_fd(self._their_pipe)) != self._write:
-            signal.set_wakeup_fd(pipe)
+        handler = signal.getsignal(SIGTERM)
+        faulthandler.unregister(SIGTERM)  # It also takes down a handler that was set later.
+        if handler is not None:
+            signal.signal(SIGTERM, getattr(handler, "their_handler", handler))
         if not forked:
+            self.halt_if_signalled()
             os.write(self._write, b"\0")
             self._thread.join()
         os.close(self._read)
         os.close(self._write)
 
-    @property
-    def _fatal(self) -> bool:
-        """Whether SIGTERM would end the process, were it not for us."""
-        ours = signal.getsignal(signal.SIGTERM) == self._handle
-        return ours and self._their_handler == signal.SIG_DFL
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if not (self._fatal or self._handled.is_set()):
-            self._pass_on(number, frame)
-        elif not self._thread.is_alive():  # Someone has put this handler back after the run.
-            _die()
-        else:
-            self._handled.set()
-            with suppress(BlockingIOError):
-                os.write(self._write, bytes([number]))  # The wakeup pipe may be another's by now.
-            while self._ending.is_set() or not in_bookkeeping(frame):
-                self._halted.set()
-                with suppress(BaseException):  # A loader raises here when its workers die.
-                    self._thread.join()
-
-    def _pass_on(self, number: int, frame: FrameType | None) -> None:
-        """Another handler decides, and it may end the process with no further ado."""
-        try:
-            for run in active.runs:
-                if run.ranks.size == 1 and not (in_bookkeeping(frame) or run.capture.active):
-                    run.settle_for_checkpoint(interrupted=True)
-                    run.report()
-        finally:
-            if callable(self._their_handler):
-                self._their_handler(number, frame)
-
     def _listen(self) -> None:
-        numbers = b""
-        while 0 not in numbers:
-            was_fatal = self._fatal  # A handler may put ours back before this thread wakes.
-            came = select.select([self._read], [], [], 0.25)[0]
-            numbers = os.read(self._read, 64) if came else b""
-            if self._handled.is_set() or (signal.SIGTERM in numbers and was_fatal and self._fatal):
-                self._end_process()
-            if self._their_pipe != -1:
-                with suppress(OSError):
-                    os.write(self._their_pipe, numbers.replace(b"\0", b""))
-
-    def _end_process(self) -> None:
-        began = time.monotonic()
+        if os.read(self._read, 1) == b"\0":  # Otherwise the rest stays, for the main thread to see.
+            return
+        deadline = time.monotonic() + _DEADLINE
         try:
-            self._handled.set()
-            while not self._halted.wait(0.002) and time.monotonic() < began + _HALT_PATIENCE:
-                _thread.interrupt_main(signal.SIGTERM)  # Until it falls between two events.
-            for run in active.runs[::-1]:
-                self._wind_down(run, began + _DEADLINE - time.monotonic())
+            self._halted.wait(_HALT_PATIENCE)
+            for rescue in self.rescues[::-1]:
+                rescue.wind_down(deadline - time.monotonic())
         finally:
-            _die()
-
-    def _wind_down(self, run: Run, seconds: float) -> None:
-        if run.ending:
-            wait_until(lambda: run.progress.closed, seconds)
-        else:
-            self._ending.set()
-            error = SystemExit("The process was ended by SIGTERM.")
-            failure.wind_down_within(run, error, seconds, _RANK_PATIENCE)
+            faulthandler.unregister(SIGTERM)
+            signal.raise_signal(SIGTERM)
+            os._exit(128 + SIGTERM)  # A container's first process ignores it.
 
 
-_listeners: list[_Listener] = []  # At most one, for all runs of the process.
+class _AfterTheRows:
+    """Someone's handler, which may end the process with no further ado."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
+        self.their_handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if _listener is not None and _listener.holds:
+            _listener.held_back = True
+            return
+        try:
+            for rescue in _listener.rescues if _listener else ():
+                rescue.report()
+        finally:
+            self.their_handler(number, frame)
 
 
-def listen(run: Run) -> None:
-    """Until the end of the run. Only the main thread can have a say in signals."""
-    handler = signal.getsignal(signal.SIGTERM)
-    if _in_main_thread() and not _listeners and (callable(handler) or handler == signal.SIG_DFL):
-        _listeners.append(_Listener())
-    run.cleanup.callback(_stop_after_last_run)
+_listener: _Listener | None = None
 
 
-def _stop_after_last_run() -> None:
-    if _listeners and _in_main_thread() and all(run.progress.closed for run in active.runs):
-        _listeners.pop().stop()
+def listen(cleanup: ExitStack, rescue: Rescue) -> None:
+    """Until `cleanup` closes. Only the main thread has a say in signals."""
+    global _listener
+    if os.name == "posix" and _in_main_thread():
+        _listener = _listener or _Listener()
+        _listener.rescues.append(rescue)
+        _listener.follow()
+        cleanup.callback(_stop, rescue)
 
 
-def _stop_in_child() -> None:
-    """Or the signal that ends a worker would reach the parent's thread, through the pipe."""
-    if _listeners:
-        _listeners.pop().stop(forked=True)
+def follow() -> None:
+    """Catch up with handlers that were set or removed since the last call."""
+    if _listener is not None and _in_main_thread():
+        _listener.follow()
+
+
+def halt_if_signalled() -> None:
+    """Stop the training for good if the process is about to end."""
+    if _listener is not None and _in_main_thread():
+        _listener.halt_if_signalled()
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """Have a handler wait for the end of a block, in which rows are on their way."""
+    if (listener := _listener) is None or not _in_main_thread():
+        yield
+        return
+    listener.halt_if_signalled()
+    listener.holds += 1
+    try:
+        yield
+    finally:
+        listener.holds -= 1
+        if listener.held_back and not listener.holds:
+            listener.held_back = False
+            signal.raise_signal(SIGTERM)
+
+
+def _stop(rescue: Rescue) -> None:
+    global _listener
+    if _listener is not None and rescue in _listener.rescues:
+        _listener.rescues.remove(rescue)
+        if not _listener.rescues and _in_main_thread():
+            _listener.stop()
+            _listener = None
 
 
 def _in_main_thread() -> bool:
-    return os.name == "posix" and threading.current_thread() is threading.main_thread()
+    return threading.current_thread() is threading.main_thread()
 
 
-def _die() -> None:
-    ctypes.CDLL(None).signal(signal.SIGTERM, None)  # Python's is for the main thread alone.
-    signal.raise_signal(signal.SIGTERM)
-    os._exit(128 + signal.SIGTERM)  # A container's first process ignores it.
+_masks: dict[int, Any] = {}  # By the thread that forks.
+
+
+def _before_fork() -> None:
+    """A signal for the child must wait until that has let go of the parent's pipe."""
+    if _listener is not None:
+        _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM])
+
+
+def _after_fork() -> None:
+    if (mask := _masks.pop(threading.get_ident(), None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _in_child() -> None:
+    global _listener
+    if _listener is not None:
+        _listener.stop(forked=True)
+        _listener = None
+    _after_fork()
 
 
 if os.name == "posix":
-    os.register_at_fork(after_in_child=_stop_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

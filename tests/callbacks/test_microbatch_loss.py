@@ -282,3 +282,14 @@ def _cases_on_two_ranks(rank, host):
 def test_two_ranks_give_the_joined_batchs_result(host):
     first, second = on_ranks(2, _cases_on_two_ranks, host)
     assert first == second
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("collate", [lambda rows: torch.stack(rows, 1), list], ids=["T,B", "list"])
+def test_a_data_loader_tells_the_size_of_a_batch_in_any_layout(collate):
+    rows, sink = list(torch.arange(30.0).view(10, 3)), sw.MemorySink()
+    loader = torch.utils.data.DataLoader(rows, batch_size=4, collate_fn=collate)
+    with LoopAdapter(model=torch.nn.Linear(1, 1), sinks=[sink]) as loop:
+        for batch in loop.epoch(loader, phase="eval"):
+            sw.record(loss=torch.stack(list(batch)).mean())
+    assert sink.rows == [{"step": 0, "eval/loss": 14.5}]

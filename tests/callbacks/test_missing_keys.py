@@ -94,3 +94,8 @@ def test_a_bound_on_a_missing_key_warns_long_before_it_fails():
         pytest.raises(sw.ExpectationError, match=r"never appeared in a row\. Add sw\.Microbatch"),
     ):
         hosts.run("loop", Job(make_batches([2] * 12), [guard]))
+
+
+def test_a_loader_that_may_come_last_is_not_warned_of():
+    guard = sw.SpikeGuard("eval/loss/test")
+    assert [step for step, _ in warnings_by_step([sw.MicrobatchLoss(), guard]) if step < 18] == []

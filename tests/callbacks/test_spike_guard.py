@@ -187,6 +187,12 @@ DIVERGING = {
         350,
         680,
     ),
+    "improves a little, and collapses": (
+        lambda t, n: -0.9 + 0.1 * np.exp(-t / 50) + 0.01 * n + np.clip((t - 400) / 45, 0, 0.85),
+        600,
+        450,
+        520,
+    ),
     "climbs through 0": (lambda t, n: t / 100 - 1 + 0.05 * n, 300, 100, 200),
     "nears 0, then jumps": (lambda t, n: -np.exp(-t / 99) + 0.02 * n + (t > 400), 600, 450, 500),
     "tiny": (lambda t, n: 1e-12 * (1 + 0.1 * n + 9 * (t >= 50)), 100, 55, 75),

@@ -369,3 +369,19 @@ def test_what_a_finder_restores_sets_no_later_step_back(job, tmp_path):
     pl.tuner.Tuner(trainer).lr_find(Tunable(job), num_training=2, update_attr=False)
     trainer.validate(Tunable(job), ckpt_path=tmp_path / "last.ckpt", verbose=False)
     assert job.column("step") == [4]
+
+
+class Pickles(Automatic):
+    """As a loader's spawned workers do, if a method of the module is its `collate_fn`."""
+
+    def on_train_batch_end(self, *_):
+        trainer = pickle.loads(pickle.dumps(self.trainer))
+        assert trainer.fit_loop.run.__self__ is trainer.fit_loop
+        assert trainer.logger.log_metrics.__self__ is trainer.logger
+
+
+def test_the_trainer_and_its_logger_can_be_pickled_in_mid_run(tmp_path):
+    options = QUIET_TRAINER | {"logger": pl.loggers.CSVLogger(tmp_path), "limit_val_batches": 0}
+    trainer = pl.Trainer(max_steps=1, callbacks=[LightningAdapter()], **options)
+    trainer.fit(Pickles(Job([])), DataLoader(make_batches([2]), batch_size=None))
+    assert trainer.global_step == 1

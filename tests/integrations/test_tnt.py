@@ -7,6 +7,7 @@ from torchtnt.framework.callback import Callback
 from torchtnt.framework.callbacks import DistributedCheckpointSaver as Saver
 from torchtnt.framework.state import EntryPoint, PhaseState, State
 from torchtnt.utils.loggers import InMemoryLogger
+from torchtnt.utils.progress import Progress
 
 import stepwatch as sw
 from stepwatch.integrations.tnt import TNTAdapter
@@ -224,7 +225,7 @@ class Tested(Auto):
     @torch.no_grad()
     def test(self, loader, adapter):
         state, batches = State(entry_point=EntryPoint.EVALUATE), iter(loader)
-        state.test_state = PhaseState(dataloader=loader)
+        state.test_state, self.test_progress = PhaseState(dataloader=loader), Progress()
         adapter.on_test_start(state, self)
         for _ in loader:
             self.test_step(state, self.get_next_test_batch(state, batches))

@@ -155,3 +155,11 @@ def test_a_term_that_a_training_step_adds_is_warned_of(tmp_path):
     watch(trainer := stepping(tmp_path, penalize))
     with pytest.warns(UserWarning, match="Add it in compute_loss"):
         trainer.train()
+
+
+def test_a_weighted_loss_may_be_divided_in_any_way(tmp_path):
+    def divide(self, loss):
+        return loss * (1 / real(self))
+
+    trainer = dividing(tmp_path, divide, DECLARATIONS["flag"], sw.weighted_loss)
+    assert_trains_as(trainer, reference(sw.weighted_loss))

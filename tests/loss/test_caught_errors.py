@@ -243,3 +243,12 @@ def _one_rank_fails(rank):
 
 def test_one_rank_of_two_loses_its_microbatches():
     on_ranks(2, _one_rank_fails)
+
+
+def test_a_backward_pass_from_a_constant_never_began():
+    def attempt(model, batch):
+        weighted(model, batch).backward()
+        with pytest.raises(RuntimeError, match="does not require grad"):
+            torch.zeros(()).backward()
+
+    assert train(BATCHES, everything(), attempt) == unbroken(range(6), everything())

@@ -155,3 +155,17 @@ def _save_on_a_signal(rank, places):
 def test_a_signal_handler_gets_all_ranks_state_or_a_warning_and_never_hangs():
     assert on_ranks(2, _save_on_a_signal, (2, 2)) == [(1, 2, False)] * 2
     assert on_ranks(2, _save_on_a_signal, (2, 3)) == [(1, 1, True), (2, 1, True)]
+
+
+class _StopsAsAnEpochBegins(TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 2
+
+
+def test_a_step_that_hugging_face_gives_up_leaves_the_last_epochs_values(tmp_path):
+    job = Job(BATCHES, [sw.MicrobatchLoss(), RowCount()])
+    arguments = quiet_arguments(tmp_path, gradient_accumulation_steps=2, num_train_epochs=2)
+    trainer = JobTrainer(job, hosts.loss_and_outputs, arguments, [_StopsAsAnEpochBegins()])
+    TransformersAdapter(job.callbacks, **hosts.adapter_options(job)).attach(trainer)
+    trainer.train()
+    assert (len(job.column("train/epoch_loss")), job.column("train/rows")) == (1, [48])

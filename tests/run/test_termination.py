@@ -1,6 +1,5 @@
 """SIGTERM, and ranks that exit: the rows so far arrive, and the job ends as it would without us."""
 
-import asyncio
 import json
 import multiprocessing
 import os
@@ -82,6 +81,7 @@ def _with_a_handler(rank, host, folder, when):
 
     def install():
         earlier = signal.getsignal(signal.SIGTERM)
+        assert earlier == signal.SIG_DFL  # People call it if they can, and else end the process.
 
         def once(*_):
             heard.append(True)
@@ -92,19 +92,17 @@ def _with_a_handler(rank, host, folder, when):
     def act():
         if when == "during":
             install()
-            time.sleep(0.3)
         terminate()
-        time.sleep(0.3)
 
     if when == "before":
         install()
     _run(rank, host, folder, act)
-    return heard, signal.getsignal(signal.SIGTERM), signal.set_wakeup_fd(-1)
+    return heard, signal.getsignal(signal.SIGTERM)
 
 
 @pytest.mark.parametrize("when", ["before", "during"])
 def test_a_handler_of_the_users_decides(when, tmp_path):
-    assert on_ranks(1, _with_a_handler, "loop", tmp_path, when) == [([True], signal.SIG_DFL, -1)]
+    assert on_ranks(1, _with_a_handler, "loop", tmp_path, when) == [([True], signal.SIG_DFL)]
     assert logged(tmp_path) == first_losses(6)
 
 
@@ -118,6 +116,22 @@ def test_a_handler_that_exits_at_once_comes_after_the_rows(tmp_path):
     assert logged(tmp_path) == first_losses(3)
 
 
+class SignalsInTheReport(sw.Callback):
+    def on_before_report(self, state, rows):
+        terminate()
+
+
+def _exiting_in_a_report(rank, folder):
+    job = job_with(lambda: signal.signal(signal.SIGTERM, lambda *_: os._exit(7)), rank, folder)
+    job.callbacks = [sw.MicrobatchLoss(), SignalsInTheReport()]
+    hosts.run("loop", job)
+
+
+def test_a_handler_that_was_set_later_waits_for_the_end_of_a_report(tmp_path):
+    assert "ended with code 7" in str(outcomes(1, _exiting_in_a_report, tmp_path)[0])
+    assert logged(tmp_path) == first_losses(6)
+
+
 def test_lightning_stops_after_the_step_as_it_does_without_us(tmp_path):
     (outcome,) = outcomes(1, _run, "lightning", tmp_path, terminate)
     assert type(outcome).__name__ == "SIGTERMException"
@@ -125,13 +139,13 @@ def test_lightning_stops_after_the_step_as_it_does_without_us(tmp_path):
 
 
 def end_a_worker():
-    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
-    worker.start()
-    time.sleep(0.3)
-    worker.terminate()
-    worker.join()
-    assert worker.exitcode == -signal.SIGTERM
-    time.sleep(0.3)
+    for age in 0, 0.1:
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        worker.start()
+        time.sleep(age)
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
 
 
 def test_a_forked_worker_ends_alone(tmp_path):
@@ -139,16 +153,8 @@ def test_a_forked_worker_ends_alone(tmp_path):
     assert logged(tmp_path) == first_losses(6)
 
 
-async def _hear_in_an_event_loop():
-    heard = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, heard.set)
-    with LoopAdapter([], model=make_model()):
-        signal.raise_signal(signal.SIGUSR2)
-        return await asyncio.wait_for(heard.wait(), 60)
-
-
-def test_asyncio_still_hears_its_signals():
-    assert asyncio.run(_hear_in_an_event_loop())
+def exit_with_0():
+    sys.exit(0)
 
 
 def nothing():
@@ -156,7 +162,7 @@ def nothing():
 
 
 def test_one_rank_that_exits_with_0_ends_the_job(tmp_path):
-    stranded, exited = outcomes(2, _run, "loop", tmp_path, nothing, sys.exit)
+    stranded, exited = outcomes(2, _run, "loop", tmp_path, nothing, exit_with_0)
     assert (type(stranded), type(exited)) == (RuntimeError, SystemExit)
     assert logged(tmp_path) == first_losses(3, ranks=2)
 

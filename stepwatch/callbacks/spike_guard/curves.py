@@ -143,7 +143,9 @@ class Divergence:
         noise = _noise(earlier, lag=min(span, len(earlier) // 4))
         level, first = float(_median(recent)), float(_median(_array(start)))
         margin = max(self._tolerance * abs(first), _DIP_WIDTHS * noise)
-        has_fallen, has_climbed = best < first - margin, best > first + margin
+        # A level that was held for a whole span is no passing dip, however slight.
+        least_fall = max(margin / 10, _DIP_WIDTHS * noise) if size == self._patience else margin
+        has_fallen, has_climbed = best < first - least_fall, best > first + margin
         if first < 0 and not has_fallen and (has_climbed or not _is_leap(values, best, level)):
             rise = min(rise, floor)  # Only what is above 0 counts.
         if rise <= _NOISE_WIDTHS * noise * math.sqrt(caution):

@@ -64,11 +64,11 @@ class _InMemory(_Buffered):
 
 
 class _Csv(_Buffered):
-    def log(self, values: Row, step: int) -> None:
+    def attach(self, cleanup: ExitStack) -> None:
+        super().attach(cleanup)
         # For good: our rows stay in the logger, and it flushes them again when it closes.
         if not isinstance(self.logger._log_buffer, _SameColumns):
             self.logger._log_buffer = _SameColumns(self.logger._log_buffer)
-        super().log(values, step)
 
     def flush(self) -> None:
         super().flush()

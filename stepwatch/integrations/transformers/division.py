@@ -66,6 +66,17 @@ class Division:
             for owner, name in places:  # The subclass may have set another number meanwhile.
                 owner[name] = int(owner[name])
 
+    def window_between(self, divided: Tensor, whole: Tensor) -> Tensor:
+        """Return the real or the configured window if that is their ratio, and else 1."""
+        trainer, factor = self._trainer, torch.ones_like(divided)
+        configured = trainer.args.gradient_accumulation_steps
+        for window in {configured, getattr(trainer, "current_gradient_accumulation_steps", 1)}:
+            ratio = whole.to(divided) / (divided * window)
+            factor = torch.where(
+                (ratio - 1).abs() <= 4 * torch.finfo(ratio.dtype).eps, window, factor
+            )
+        return factor
+
     def undo_in_backward(self, loss: Tensor) -> None:
         """Cancel a later division of this loss by the window. Other factors are left to the audit.
 

@@ -59,6 +59,8 @@ class Events(TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.ran_dry = not self._progress.passes[-1].microbatches
+        if control.should_training_stop:  # It may have stopped after a step's first microbatch.
+            self._host.cancel_step()
         self._host.end_pass("train")
         if self.ran_dry and guards_loaders(self._host) and state.global_step < state.max_steps:
             control.should_training_stop = False  # It would exit 0. The guard's threshold decides.

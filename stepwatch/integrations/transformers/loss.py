@@ -7,6 +7,7 @@ sum divided by the `num_items_in_batch` that the Trainer passed in.
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -22,7 +23,7 @@ from stepwatch.integrations.transformers.division import Division
 from stepwatch.integrations.transformers.observer import LossObserver, Targets
 from stepwatch.integrations.transformers.watched import WatchedCount, WatchedFalse
 from stepwatch.loss.call import quotient
-from stepwatch.loss.weighted import weighted_loss
+from stepwatch.loss.weighted import calls_behind, weighted_loss
 
 DATA_PARALLEL = (
     "MicrobatchLoss does not support nn.DataParallel, which the Trainer uses when one process sees "
@@ -128,7 +129,7 @@ class TrainerLoss:
 
         divisor = self._observer.divisor_of(loss)
         if microbatch.marks + len(microbatch.calls) > calls:
-            undivided = loss * divisor if divisor and self._weighs else loss
+            undivided = self._undivided(loss, divisor, counts) if self._weighs else loss
             loss = self._hand_over(undivided, counts, share=1 / self._window)
         else:
             loss = loss.mean() if self._trainer.args.n_gpu > 1 else loss
@@ -136,6 +137,19 @@ class TrainerLoss:
         if progress.phase != "train":
             return self._for_own_metric(result, counts)
         return (loss, outputs) if isinstance(result, tuple) else loss
+
+    def _undivided(self, loss: Tensor, divisor: int | None, counts: _Counts) -> Tensor:
+        """Undo a subclass's division of a `weighted_loss`. If it went unseen, the value tells."""
+        if divisor:
+            return loss * divisor
+        microbatch, counted = self._state.progress.microbatch, counts.given is not None
+        evaluates = self._state.phase == "eval"
+        if microbatch is None or not self._division.left_to_subclass(counted=counted or evaluates):
+            return loss
+        call = next(chain(microbatch.calls[-1:], calls_behind(loss)), None)
+        if call is None or call.result is None:
+            return loss
+        return loss * self._division.window_between(loss.detach(), call.result)
 
     def _for_own_metric(self, result: Any, counts: _Counts) -> Any:
         """The Trainer averages the ranks' losses, so give a rank's mean its share of the labels."""

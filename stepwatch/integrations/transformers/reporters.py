@@ -155,6 +155,7 @@ def _kind_for(reporter: Any) -> type[_Reporter]:
 
         def attach(self, cleanup: ExitStack) -> None:
             super().attach(cleanup)
+            self.listen(cleanup, mlflow, "log_metric", "log_metrics")
             wrap_method(cleanup, self.logger, "on_train_begin", self._on_train_begin)
 
         def _on_train_begin(self, begin: Callable[..., None], *args: Any, **kw: Any) -> None:

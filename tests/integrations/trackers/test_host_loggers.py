@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import mlflow
 import pytest
 import wandb
+from transformers import TrainerCallback
 
 import stepwatch as sw
 from stepwatch.integrations.transformers import TransformersAdapter
@@ -89,6 +90,23 @@ def test_the_trainers_mlflow_run_gets_its_rows_from_any_thread(store, tmp_path, 
         trainer.train()
     assert steps_in(rescue.seen, "grad/l2--lm_head.weight") == STEPS[:7]
     assert sum("train/loss" in keys for keys in requests) < 4
+
+
+class LogsToMLflow(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        mlflow.log_metric("train/loss", -1.0, step=state.global_step)
+
+
+@only("mlflow-files")
+def test_a_key_that_goes_straight_to_mlflow_is_the_users(store, tmp_path):
+    trainer = small(tmp_path, report_to="mlflow", max_steps=3, gradient_accumulation_steps=1)
+    trainer.add_callback(LogsToMLflow())
+    TransformersAdapter().attach(trainer)
+    with pytest.warns(UserWarning, match="'train/loss' clashes"):
+        trainer.train()
+    assert (
+        steps_in(store.series(), "train/loss") == steps_in(store.series(), "grad/l2") == [1, 2, 3]
+    )
 
 
 @only("mlflow-files")

@@ -42,8 +42,6 @@ class _Listener:
         self._halted = threading.Event()
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
-        self._poll = select.poll()
-        self._poll.register(self._read, select.POLLIN)
         self._thread = threading.Thread(target=self._listen, name="stepwatch-sigterm", daemon=True)
         self._thread.start()
 
@@ -57,7 +55,9 @@ class _Listener:
             signal.signal(SIGTERM, _AfterTheRows(handler))
 
     def halt_if_signalled(self) -> None:
-        while self._poll.poll(0):
+        pipe = select.poll()  # A new one, since a handler may come here from inside a poll.
+        pipe.register(self._read, select.POLLIN)
+        while pipe.poll(0):
             self._halted.set()
             with suppress(BaseException):  # A loader raises here when its workers die.
                 self._thread.join()

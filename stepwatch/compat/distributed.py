@@ -41,8 +41,7 @@ def collectives_begun() -> dict[str, int]:
     counts: dict[str, int] = {}
     if dist.is_available() and dist.is_initialized():
         for group, name in list(dist.distributed_c10d._world.pg_names.items()):
-            with suppress(RuntimeError):  # Not every backend counts.
-                counts[name] = _begun_in(group) - _uncounted.get(group, 0)
+            counts[name] = _begun_in(group) - _uncounted.get(group, 0)
     return counts
 
 
@@ -55,7 +54,9 @@ def uncounted(group: Any) -> Iterator[None]:
 
 
 def _begun_in(group: Any) -> int:
-    return group._get_sequence_number_for_group()
+    with suppress(RuntimeError):  # Not every backend counts.
+        return group._get_sequence_number_for_group()
+    return 0
 
 
 def joinable(model: nn.Module) -> nn.Module | None:

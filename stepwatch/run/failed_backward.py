@@ -1,6 +1,6 @@
 """Backward passes that raise, and leave a part of their gradients behind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -51,20 +51,21 @@ class FailedBackward:
 
     @never_a_frame
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        constant = not any(getattr(root, "requires_grad", True) for root in args[0])
         # The failure of a pass inside another, as in reentrant checkpointing, reaches the outer.
-        if constant or not kwargs.get("accumulate_grad") or backward_id() != -1:
+        if not kwargs.get("accumulate_grad") or backward_id() != -1:
             return original(*args, **kwargs)
         self.require_zeroed()
         try:
             return original(*args, **kwargs)
         except BaseException as error:
-            self._forfeit(type(error).__name__)
+            self._forfeit(type(error).__name__, roots=args[0])
             raise
 
     @compiled_only_inline
-    def _forfeit(self, error: str) -> None:
+    def _forfeit(self, error: str, roots: Sequence[Any]) -> None:
         progress = self._progress
+        if not any(getattr(root, "requires_grad", True) for root in roots):
+            return  # It never began.
         if progress.phase != "train" or not progress.microbatches or self._capture.active:
             return
         if not progress.ready:

@@ -11,16 +11,7 @@ from stepwatch.compat.trees import tensors_in
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import name_loader
 from stepwatch.core.hooks import early, late
-from stepwatch.core.progress import (
-    DIVISOR,
-    FIELDS,
-    TOTAL,
-    WEIGHT,
-    Event,
-    Pass,
-    is_restorable,
-    length_of,
-)
+from stepwatch.core.progress import DIVISOR, FIELDS, TOTAL, WEIGHT, Event, Pass, length_of
 from stepwatch.core.state import Row, State
 from stepwatch.distributed.topology import Topology
 from stepwatch.loss.scaler import Scaling
@@ -180,5 +171,5 @@ def _planned_size(current: Pass) -> int:
     batches = getattr(current.loader, "batch_sampler", None)
     if type(batches) is not BatchSampler or (rows := length_of(batches.sampler)) is None:
         return 0
-    before = current.microbatches - 1 + current.earlier * is_restorable(current.loader)
+    before = current.skipped + current.microbatches - 1
     return max(0, min(batches.batch_size, rows - before * batches.batch_size))

@@ -103,6 +103,11 @@ class Pass:
         """Metrics have a state for each."""
         return "/".join(filter(None, (self.phase, self.name)))
 
+    @property
+    def skipped(self) -> int:
+        """The `earlier` ones that the loader's length counts. A slice has only what remained."""
+        return self.earlier if is_restorable(self.loader) else 0
+
 
 def length_of(items: Any) -> int | None:
     """A wrapper may have `__len__` although what it wraps has no length."""
@@ -129,7 +134,6 @@ class Progress:
         last_backward: The id of the latest backward pass, or -1.
         ready: Whether the step's gradients are final.
         stepped: The optimizers that have stepped in it, or were skipped by the scaler.
-        may_skip: Whether any callback is in a position to call `skip_step`.
         skipped: The steps of this run for which one did.
         idle: At the end: whether the host may have taken no step, because it was told to.
         plan: At the end, if the host was given a number of steps to run.
@@ -141,7 +145,7 @@ class Progress:
         self.passes: list[Pass] = []
         self.last_phase: Phase = "train" if training else "eval"
         self.last_backward = -1
-        self.ready = self.may_skip = self.idle = self.closed = False
+        self.ready = self.idle = self.closed = False
         self.stepped: list[Optimizer] = []
         self.skipped: set[int] = set()
         self.plan: Plan | None = None

@@ -42,7 +42,9 @@ class Mailbox:
             return True
         self.attend(moment)
         with contextlib.suppress(RuntimeError):
-            everyone = self._poll(f"came/{moment}", patience)
+            everyone = wait_until(
+                lambda: self._store.add(f"came/{moment}", 0) >= self._size, patience
+            )
             # The first verdict binds all, or a straggler could meet while the others train on.
             return self._store.compare_set(f"verdict/{moment}", "", str(everyone)) == b"True"
         return False
@@ -153,9 +155,6 @@ class Mailbox:
         while not seen or int(seen) > self._rank:
             seen = self._store.compare_set(key, seen, str(self._rank)).decode()
         return int(seen)
-
-    def _poll(self, counter: str, patience: float) -> bool:
-        return wait_until(lambda: self._store.add(counter, 0) >= self._size, patience)
 
 
 def _wait(condition: Callable[[], bool], patience: float | None) -> bool:

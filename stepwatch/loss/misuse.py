@@ -34,6 +34,7 @@ STEP_IN_BACKWARD = (
     "stepwatch does not support an optimizer that steps inside the backward pass, since there is "
     "no moment at which all gradients are ready. Step it after backward() has returned."
 )
+UNWATCHED = "outside any epoch"  # The topic of the warnings that say so, of which a run gives one.
 OUTSIDE_EPOCH = (
     "A weighted_loss went through a backward pass outside any epoch, where it is neither weighted "
     "nor logged. In a plain loop, take each batch from loop.epoch(loader) when it is due: "

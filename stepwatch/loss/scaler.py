@@ -289,7 +289,7 @@ class LossScaler:
         if not self._progress.passes:
             if self._progress.microbatches and self.scaling:
                 raise RuntimeError(misuse.OUTSIDE_EPOCH)
-            self._warn(misuse.OUTSIDE_EPOCH, topic="outside any epoch")
+            self._warn(misuse.OUTSIDE_EPOCH, topic=misuse.UNWATCHED)
             return False
         return True
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stepwatch.core.errors import warn
-from stepwatch.core.progress import is_restorable, length_of
+from stepwatch.core.progress import length_of
 from stepwatch.run.reports.pending_row import added
 from stepwatch.run.resumption import OpenEvaluation
 from stepwatch.run.run import Run
@@ -40,23 +40,24 @@ def assemble(run: Run, shares: list[bytes]) -> Checkpoint:
     open_epoch, open_evaluation = run.resumed.epoch, run.resumed.evaluation
     for current in run.progress.passes:
         if current.phase == "train":
-            done = current.earlier + current.microbatches
-            open_epoch = {"microbatches": done, "complete": done == length_of(current.loader)}
             own = max(0, current.microbatches - _open_window(run))
-            # A restored loader keeps its length. Any other is only what remained of the epoch.
-            given = own + current.earlier * is_restorable(current.loader)
-            complete = given == length_of(current.loader)
+            complete = current.skipped + own == length_of(current.loader)
             open_epoch = {"microbatches": current.earlier + own, "complete": complete}
         else:
             open_evaluation = OpenEvaluation.of(current, step)
-    loaded = {share: from_bytes(share, trusted=True) for share in set(shares)}
     return at_position(step, run.progress.epochs) | {
         "open_epoch": open_epoch,
         "open_evaluation": open_evaluation and open_evaluation._asdict(),
         "open_window": _open_window(run),
         "loss_reference": run.loss.saved_reference(),
-        "ranks": [loaded[share] for share in shares],
+        "ranks": read_shares(shares),
     }
+
+
+def read_shares(shares: list[bytes]) -> list[Any]:
+    """Equal ones become one object, which a checkpoint stores once."""
+    loaded = {share: from_bytes(share, trusted=True) for share in set(shares)}
+    return [loaded[share] for share in shares]
 
 
 def complete(checkpoint: Checkpoint) -> Checkpoint:

@@ -9,6 +9,7 @@ from torch import nn
 
 from stepwatch.compat.distributed import DDP_JOIN_END, join_raises
 from stepwatch.compat.patches import wrap_method
+from stepwatch.loss import misuse
 from stepwatch.run import checkpoint
 from stepwatch.run.run import Run
 
@@ -56,7 +57,7 @@ class Joining(Generic[Batch]):
         run, step = self._run, self._run.progress.steps
         if run.ranks.meet("join()", run.loss.saved_reference() is not None)[0].highest:
             raise RuntimeError(_WEIGHTED.format(step=step))
-        run.warn_once(_UNWATCHED.format(step=step), topic="outside any epoch")
+        run.warn_once(_UNWATCHED.format(step=step), topic=misuse.UNWATCHED)
         run.cancel_step()
         run.last_state, run.apart = checkpoint.gather(run), True
         wrapper = run.cleanup.enter_context(ExitStack())

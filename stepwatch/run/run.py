@@ -164,7 +164,7 @@ class Run(Assembly):
         unwatched = not (self.progress.passes or self.progress.microbatches)
         # Loading an optimizer's state may step it too, but follows no backward pass.
         if unwatched and self.tracker.accumulated and self.settings.callbacks:
-            self.warn_once(misuse.STEP_OUTSIDE_EPOCH, topic="outside any epoch")
+            self.warn_once(misuse.STEP_OUTSIDE_EPOCH, topic=misuse.UNWATCHED)
         if self.progress.ready or self.progress.phase != "train" or not self.progress.microbatches:
             return
         termination.halt_if_signalled()

@@ -22,10 +22,9 @@ class Skipping:
         self, callbacks: Callbacks, progress: Progress, capture: Capture, inventory: Inventory
     ) -> None:
         self._progress, self._capture, self._inventory = progress, capture, inventory
-        declared = list(callbacks.declaring(lambda each: each.skips_steps).values())
+        declared = callbacks.declaring(lambda each: each.skips_steps).values()
         managed = set(map(id, callbacks.managed(*BEFORE_THE_OPTIMIZER)))
         self._schedules = [each._schedule for each in declared if id(each) in managed]
-        progress.may_skip = bool(declared or managed)
         self._asked = self._wanted = False
 
     def ask(self, hook: Bound, condition: bool | Tensor) -> None:

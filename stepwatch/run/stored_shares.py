@@ -5,7 +5,7 @@ from typing import Any
 
 from stepwatch.core.errors import warn
 from stepwatch.distributed.ranks import Ranks
-from stepwatch.run.checkpoint import from_bytes
+from stepwatch.run.checkpoint import read_shares
 
 
 class StoredShares:
@@ -30,18 +30,18 @@ class StoredShares:
 
     def __getitem__(self, ranks: slice) -> list[Any]:
         try:
-            shares = list(map(self._read, range(self._size)[ranks]))
+            payloads = list(map(self._read, range(self._size)[ranks]))
         except RuntimeError:
             warn(
                 f"Rank {self._rank} can no longer read the other ranks' state of the failed run, "
                 "so its checkpoint has none for the callbacks. Save rank 0's."
             )
             return []
-        loaded = {share: from_bytes(share, trusted=True) for share in set(shares)}
-        for share in loaded.values():
+        shares = read_shares(payloads)
+        for share in shares:
             for name, state in self.newer.items():
                 share[name]["state"] = state
-        return [loaded[share] for share in shares]
+        return shares
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)

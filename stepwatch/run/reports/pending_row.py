@@ -157,11 +157,9 @@ def _average(calls: list[Logged], merged: dict[Any, Partial], step: int) -> Row:
 
 
 def _finish_means(merged: Partials, step: int) -> Row:
-    totals: dict[str, tuple[float, float]] = {}
-    for _, values, keys in merged.values():
-        for key, (total, weight, negative) in zip(keys or (), values.tolist(), strict=True):
+    shares = [dict(zip(keys or (), v.tolist(), strict=True)) for _, v, keys in merged.values()]
+    for share in shares:
+        for key, (_, _, negative) in share.items():
             if negative:
                 raise ValueError(f"state.log({key!r}) was given a negative weight at step {step}.")
-            earlier = totals.get(key, (0.0, 0.0))
-            totals[key] = earlier[0] + total, earlier[1] + weight
-    return {key: total / weight for key, (total, weight) in totals.items() if weight}
+    return {key: total / weight for key, (total, weight) in added(shares).items() if weight}

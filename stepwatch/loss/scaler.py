@@ -1,11 +1,9 @@
 """Counts each microbatch's loss, and makes the step's gradient that of the joined batch.
 
 Each backward pass is weighted by `weight / reference`, and the gradients are corrected once, when
-the step's whole weight is known. The reference is a power of two near a rank's weight in recent
-steps: it keeps fp16 gradients in range, and changes no bit of wider ones.
+the step's whole weight is known.
 """
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,7 +14,6 @@ import torch
 from torch import Tensor
 
 from stepwatch.compat.autograd import backward_accumulates, backward_id, in_backward
-from stepwatch.compat.distributed import may_narrow_to_fp16
 from stepwatch.compat.tensors import on_wide_device, widen
 from stepwatch.core.capture import Capture
 from stepwatch.core.errors import WarnOnce
@@ -27,6 +24,7 @@ from stepwatch.loss import misuse, weighted
 from stepwatch.loss.call import Call, loss_dtype, scalar
 from stepwatch.loss.grad_scaler import Scaler
 from stepwatch.loss.outside_terms import OutsideTerms
+from stepwatch.loss.reference import Reference
 
 Scaling = Literal["weight", "microbatch"]
 
@@ -63,9 +61,8 @@ class LossScaler:
         self.outside_terms = OutsideTerms(self.audit, inventory, self._awaits_own_backward)
         self._pipelining = Pipelining(cleanup, self._weighs)
         self._one = torch.ones((), dtype=torch.float64, device=self._device)
-        self._reference = self._one.clone()
+        self.reference = Reference(inventory, self._device)
         self._correction = self._one.clone()
-        self._seeded = self._saw_fp16 = False
         self._last_task = -1
         self._returned: Call | None = None  # The host's loss, while its backward pass is awaited.
         self._calls_in_returned = 0
@@ -109,8 +106,7 @@ class LossScaler:
             microbatch.calls.append(call)
         elif result is not None and result.requires_grad:
             microbatch.marks += 1
-        if not self._seeded and torch.is_autocast_enabled(kind := call.device.type):
-            self._saw_fp16 |= torch.get_autocast_dtype(kind) == torch.float16
+        self.reference.see_forward(call.device)
 
     def weigh_returned(self, loss: Tensor, divisor: float | Tensor) -> Tensor:
         """Return the loss for a host that will divide it by `divisor` and run the backward pass."""
@@ -152,9 +148,9 @@ class LossScaler:
         self._last_task = task
         self._count_backward(call, gradient)
         if self.scaling == "weight":
-            return call.weighted_derivative(gradient, self._reference)
+            return call.weighted_derivative(gradient, self.reference.value)
         gradient = call.derivative(gradient)
-        return gradient / call.like_loss(self._reference) if self.scaling else gradient
+        return gradient / call.like_loss(self.reference.value) if self.scaling else gradient
 
     def through_returned(self, call: Call, gradient: Tensor, divisor: float | Tensor) -> Tensor:
         """Return the gradient of a host's whole loss."""
@@ -165,7 +161,7 @@ class LossScaler:
             return gradient
         weight = call.weight if self.scaling == "weight" else self._one
         divisor = divisor.to(self._device) if isinstance(divisor, Tensor) else divisor
-        return gradient * call.like_loss(weight.to(self._device) * divisor / self._reference)
+        return gradient * call.like_loss(weight.to(self._device) * divisor / self.reference.value)
 
     def close_microbatch(self, microbatch: Microbatch) -> None:
         """Settle the microbatch's entry, which stays `None` if it has no loss."""
@@ -220,16 +216,14 @@ class LossScaler:
         if "plain" in self.kinds and not self.weighted:
             return
         inventory, topology = self._inventory, self._inventory.topology
-        ratio = self._reference / total  # Not finite after an empty window.
+        ratio = self.reference.value / total  # Not finite after an empty window.
         factor = _times(ratio, topology.gradient_divisor * topology.copies)
         self.correction = torch.nan_to_num(factor, 1.0, 1.0, out=self._correction)
         # Gradients that were there and are gone have been dropped on purpose.
         any_now = inventory.source.multiply(inventory.parameters, self.correction)
         if any_now is False and not had_gradients and self.weighted and self._size == 1:
             raise RuntimeError(misuse.NO_GRADIENTS)
-        # It falls slowly, so that one short window does not make the next one overflow.
-        halvings = _times(ratio, topology.stage_size).log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
-        self._reference.div_(halvings.clamp_max_(self._one).exp2_())
+        self.reference.follow(_times(ratio, topology.stage_size))
 
     def start_window(self) -> None:
         self.window.zero_()
@@ -256,14 +250,6 @@ class LossScaler:
     def corrects(self) -> bool:
         return self.weighted and self.scaling is not None
 
-    def saved_reference(self) -> float | None:
-        return self._reference.item() if self._seeded else None
-
-    def restore_reference(self, reference: float | None) -> None:
-        if reference is not None:
-            self._reference.fill_(reference)
-            self._seeded = True
-
     def _loss_scale(self) -> Tensor | None:
         scaler = self._grad_scaler
         return scaler.scale if scaler.enabled else self._inventory.source.loss_scale()
@@ -272,13 +258,6 @@ class LossScaler:
         microbatch = self._progress.microbatch
         called = self.weighted or (microbatch is not None and microbatch.marks > 0)
         return called and self.scaling is not None
-
-    def _may_use_fp16(self) -> bool:
-        """Whether gradients may pass through fp16, other than by autocast."""
-        in_parameters = any(p.dtype == torch.float16 for p in self._inventory.parameters)
-        modules = (m for entry in self._inventory.modules for m in entry.with_wrappers)
-        scaled = self._loss_scale() is not None
-        return scaled or in_parameters or any(map(may_narrow_to_fp16, modules))
 
     def _trains(self) -> bool:
         """Whether the backward pass in progress adds to the gradients of a step."""
@@ -308,8 +287,8 @@ class LossScaler:
             call.total.copy_(call.mean())
             call.divisor.fill_(1.0)
         self.window.add_(self._enter(microbatch, call))
-        if not self._seeded and self.scaling is not None:
-            self._seed(call.divisor)
+        if not self.reference.seeded and self.scaling is not None:
+            self.reference.seed(call.divisor, scaled=self._loss_scale() is not None)
 
     def _enter(self, microbatch: Microbatch, call: Call) -> Tensor:
         entry = call.entry.to(self._device)  # A model may span devices.
@@ -317,19 +296,6 @@ class LossScaler:
         microbatch.entry = entry if microbatch.entry is None else microbatch.entry + entry
         microbatch.dtype = call.dtype
         return entry
-
-    def _seed(self, weight: Tensor) -> None:
-        """Guess the first step's reference, which matters only for the range of fp16."""
-        self._seeded = True
-        if not (self._saw_fp16 or self._may_use_fp16()):
-            return
-        if self._inventory.topology.stage_size < self._size:
-            weight = self._one * 0  # Other stages are not here to be asked.
-        elif self._size > 1:
-            weight = weight.to(self._device) / self._size
-            self._inventory.ranks.all_reduce_in_step(weight)
-        usable = (weight > 0) & (weight < math.inf)
-        self._reference.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), 256.0))
 
 
 class _Returned(torch.autograd.Function):

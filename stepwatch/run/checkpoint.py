@@ -49,7 +49,7 @@ def assemble(run: Run, shares: list[bytes]) -> Checkpoint:
         "open_epoch": open_epoch,
         "open_evaluation": open_evaluation and open_evaluation._asdict(),
         "open_window": _open_window(run),
-        "loss_reference": run.loss.saved_reference(),
+        "loss_reference": run.loss.reference.saved(),
         "ranks": read_shares(shares),
     }
 
@@ -112,7 +112,7 @@ def load_position(run: Run, checkpoint: Checkpoint) -> None:
         run.resumed.evaluation = OpenEvaluation(**evaluation)
     run.resumed.fresh = run.progress.steps > 0
     run.capture.advance(run.progress.steps + 1)
-    run.loss.restore_reference(checkpoint["loss_reference"])
+    run.loss.reference.restore(checkpoint["loss_reference"])
     if checkpoint["open_window"] and run.progress.training:
         warn(
             f"This state was taken {checkpoint['open_window']} microbatches into step "

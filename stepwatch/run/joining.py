@@ -55,7 +55,7 @@ class Joining(Generic[Batch]):
 
     def _part(self) -> None:
         run, step = self._run, self._run.progress.steps
-        if run.ranks.meet("join()", run.loss.saved_reference() is not None)[0].highest:
+        if run.ranks.meet("join()", run.loss.reference.seeded)[0].highest:
             raise RuntimeError(_WEIGHTED.format(step=step))
         run.warn_once(_UNWATCHED.format(step=step), topic=misuse.UNWATCHED)
         run.cancel_step()

@@ -1,0 +1,62 @@
+"""The number that a microbatch's weight is divided by, until the step's whole weight is known."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from stepwatch.compat.distributed import may_narrow_to_fp16
+from stepwatch.distributed.inventory import Inventory
+
+
+class Reference:
+    """A power of two near a rank's weight in recent steps.
+
+    It keeps fp16 gradients in range, and changes no bit of wider ones.
+
+    Attributes:
+        seeded: Whether it has been guessed or restored.
+    """
+
+    def __init__(self, inventory: Inventory, device: torch.device) -> None:
+        self._inventory = inventory
+        self._one = torch.ones((), dtype=torch.float64, device=device)
+        self.value = self._one.clone()
+        self.seeded = self._saw_fp16 = False
+
+    def see_forward(self, device: torch.device) -> None:
+        """Autocast is off again by the backward pass."""
+        if not self.seeded and torch.is_autocast_enabled(device.type):
+            self._saw_fp16 |= torch.get_autocast_dtype(device.type) == torch.float16
+
+    def seed(self, weight: Tensor, *, scaled: bool) -> None:
+        """Guess the first step's. `scaled` says that the loss has a scale, as under fp16."""
+        self.seeded, ranks = True, self._inventory.ranks
+        if not (self._saw_fp16 or scaled or self._model_may_use_fp16()):
+            return
+        if self._inventory.topology.stage_size < ranks.size:
+            weight = self._one * 0  # Other stages are not here to be asked.
+        elif ranks.size > 1:
+            weight = weight.to(self.value.device) / ranks.size
+            ranks.all_reduce_in_step(weight)
+        usable = (weight > 0) & (weight < math.inf)
+        self.value.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), 256.0))
+
+    def follow(self, excess: Tensor) -> None:
+        """After a step in which it was `excess` times a rank's weight. That tensor is used up."""
+        # It falls slowly, so that one short window does not make the next one overflow.
+        halvings = excess.log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
+        self.value.div_(halvings.clamp_max_(self._one).exp2_())
+
+    def saved(self) -> float | None:
+        return self.value.item() if self.seeded else None
+
+    def restore(self, saved: float | None) -> None:
+        if saved is not None:
+            self.value.fill_(saved)
+            self.seeded = True
+
+    def _model_may_use_fp16(self) -> bool:
+        in_parameters = any(p.dtype == torch.float16 for p in self._inventory.parameters)
+        modules = (m for entry in self._inventory.modules for m in entry.with_wrappers)
+        return in_parameters or any(map(may_narrow_to_fp16, modules))

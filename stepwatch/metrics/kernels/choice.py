@@ -3,9 +3,9 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,10 +15,42 @@ from stepwatch.metrics.kernels.memory import FORMATS, Spans, find_spans
 from stepwatch.metrics.kernels.plans import is_capturing, no_warm_up_error
 from stepwatch.metrics.kernels.portable import PortableKernel
 
-FusedKernel = Callable[[Spans, Tensor | None, bool], Tensor]
-
 _VARIABLE = "STEPWATCH_KERNEL"
 _INSTALL = {"numba": "pip install 'stepwatch[fast]'", "triton": "pip install triton"}
+
+
+class FusedKernel(Protocol):
+    """`Summarizer`'s methods for one device, on arguments that have been checked.
+
+    All tensors are on that device, and states and rows are contiguous and of one width. There is at
+    least one span or row, a group may be -1, and `since` has the counts and formats of `spans`.
+    """
+
+    def summarize(
+        self,
+        spans: Spans,
+        due: Tensor | None = None,
+        *,
+        joined: bool = False,
+        scale: Tensor | None = None,
+        moments: bool = False,
+    ) -> Tensor: ...
+
+    def add_to(
+        self,
+        state: Tensor,
+        spans: Spans,
+        groups: tuple[int, ...],
+        due: Tensor | None = None,
+        *,
+        since: Spans | None = None,
+    ) -> None: ...
+
+    def merge_into(
+        self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
+    ) -> None: ...
+
+    def take(self, state: Tensor) -> Tensor: ...
 
 
 def fused_kernel_name(device: torch.device) -> str | None:
@@ -89,8 +121,9 @@ def _compare_with_portable(kernel: FusedKernel, device: torch.device) -> None:
         samples.append(torch.tensor(values, dtype=torch.float32, device=cpu))
     portable, moved = PortableKernel(cpu), [sample.to(device) for sample in samples]
     for count, joined in ((len(samples), False), (1, False), (len(FORMATS), True)):
-        expected = portable(samples[:count], joined)
+        expected = portable.summarize(samples[:count], joined, False)
         for due in (None, torch.ones((), dtype=torch.bool, device=device)):
-            actual = kernel(find_spans(moved[:count])[0], due, joined).cpu()
+            summarize = getattr(kernel, "summarize", kernel)
+            actual = summarize(find_spans(moved[:count])[0], due, joined=joined).cpu()
             if not torch.allclose(actual, expected, rtol=1e-9, atol=0, equal_nan=True):
                 raise ArithmeticError("its results differ from the portable kernel's")

@@ -80,22 +80,32 @@ def exact_float(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
 
 
-def in_memory_order(tensor: Tensor) -> Tensor:
-    """Return a view of the same elements, which is contiguous if they leave no gaps."""
-    if tensor.is_contiguous():
+def in_memory_order(tensor: Tensor, of: Tensor | None = None) -> Tensor:
+    """Return a view of the same elements, which is contiguous if they leave no gaps.
+
+    With `of`, a tensor of the same shape, the order is that one's.
+    """
+    of = tensor if of is None else of
+    if of.is_contiguous():
         return tensor
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride().__getitem__)[::-1])
+    return tensor.permute(sorted(range(of.dim()), key=of.stride().__getitem__)[::-1])
 
 
-def chunks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    """Cut a tensor that is not empty into views of at most `limit` elements."""
-    tensor = in_memory_order(tensor)
-    if tensor.numel() <= limit:
-        yield tensor
-    elif tensor.is_contiguous():
-        yield from tensor.view(-1).split(limit)
-    elif slices_per_chunk := limit // (tensor.numel() // len(tensor)):
-        yield from tensor.split(slices_per_chunk)
+def chunks(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
+    """Cut tensors of one shape, which is not empty, alike into views of at most `limit` values."""
+    tensors = [in_memory_order(tensor, tensors[0]) for tensor in tensors]
+    count = tensors[0].numel()
+    if count <= limit:
+        yield tensors
+    elif all(tensor.is_contiguous() for tensor in tensors):
+        yield from zip(*(tensor.view(-1).split(limit) for tensor in tensors), strict=True)
+    elif slices_per_chunk := limit // (count // len(tensors[0])):
+        yield from zip(*(tensor.split(slices_per_chunk) for tensor in tensors), strict=True)
     else:
-        for part in tensor.unbind():
-            yield from chunks(part, limit)
+        for parts in zip(*(tensor.unbind() for tensor in tensors), strict=True):
+            yield from chunks(parts, limit)
+
+
+def lie_alike(tensor: Tensor, other: Tensor) -> bool:
+    """Whether the elements of two dense tensors of one shape follow in the same order."""
+    return tensor.stride() == other.stride() or (tensor.is_contiguous() and other.is_contiguous())

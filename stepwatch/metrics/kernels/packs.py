@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.compat.tensors import foreach_copy_
-from stepwatch.metrics.kernels.columns import COUNT, SUMS, ZEROS
+from stepwatch.metrics.kernels.columns import COLUMNS, COUNT, SUMS, ZEROS, fold_moments
 from stepwatch.metrics.kernels.memory import exact_float
 from stepwatch.metrics.kernels.passes import Passes, Scratch
 
@@ -71,9 +71,9 @@ class RowPack(Pack):
             last_rows.append(len(owners) - 1)
             paddings.append(room - tensors[member].numel())
         self._owners, self._last_rows, self._paddings = (
-            _constant(each, torch.int64, scratch.device) for each in (owners, last_rows, paddings)
+            constant(each, torch.int64, scratch.device) for each in (owners, last_rows, paddings)
         )
-        edge = _constant([0.0] * _ROW + [-math.inf] * _ROW, self._block.dtype, scratch.device)
+        edge = constant([0.0] * _ROW + [-math.inf] * _ROW, self._block.dtype, scratch.device)
         self._floors = edge.unfold(0, _ROW, 1)  # Row p is zeros that end in p times -inf.
 
     @staticmethod
@@ -96,11 +96,14 @@ class RowPack(Pack):
         ]
         peaks.index_copy_(1, self._last_rows, torch.stack(highest).double())
 
-        all_sums, all_peaks = summary.t().tensor_split([len(SUMS)])
+        all_sums, all_peaks, all_moments = summary.t().tensor_split([len(SUMS), COLUMNS])
         all_sums.scatter_add_(1, self._owners.expand_as(sums), sums)
         all_peaks.scatter_reduce_(1, self._owners.expand_as(peaks), peaks, "amax")
+        if len(all_moments):  # No other pack has these members, so their moments are still 0.
+            padding = torch.arange(_ROW, device=rows.device) >= sums[COUNT, :, None]
+            all_moments += fold_moments(passes.moments(rows, padding), self._owners, len(summary)).T
 
 
-def _constant(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+def constant(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     code = {torch.int64: "q", torch.float32: "f", torch.float64: "d"}[dtype]
     return torch.frombuffer(array(code, values), dtype=dtype).to(device)

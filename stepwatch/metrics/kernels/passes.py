@@ -3,18 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from stepwatch.metrics.kernels.columns import PEAKS, SUMS
+from stepwatch.metrics.kernels.columns import PEAKS, SUMS, join_moments
 
 
 class Scratch:
     """Memory for so many elements of any dtype."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.device = device
+        self.size, self.device = size, device
         self._memory = torch.empty(size, dtype=torch.float64, device=device)
         self._latest: dict[torch.dtype, Tensor] = {}
 
@@ -36,15 +37,40 @@ class Passes:
         """Return the summaries of the rows of a matrix, transposed."""
         return self._columns(self._measure(rows), rows.shape[1], rows.shape[:1])
 
-    def over_blocks(self, blocks: Iterable[Tensor]) -> tuple[Tensor, int]:
+    def over_blocks(self, blocks: Iterable[Tensor], moments: bool) -> tuple[Tensor, int]:
         """Return one summary for flat blocks, and how many values they had."""
-        parts, count = defaultdict(list), 0
+        parts, central, count = defaultdict(list), [], 0
         for block in blocks:
             count += block.numel()
             for name, value in self._measure(block).items():
                 parts[name].append(value)
+            if moments:
+                central.append(self.moments(block))
         merged = {name: _merge(name, values) for name, values in parts.items()}
-        return self._columns(merged, count, ()), count
+        row = self._columns(merged, count, ())
+        if central:
+            joint = central[0] if len(central) == 1 else join_moments(torch.stack(central))[0]
+            row = torch.cat([row, joint])
+        return row, count
+
+    def moments(self, values: Tensor, padding: Tensor | None = None) -> Tensor:
+        """Return the fields of `Moments` along the last dimension, but for zeros of `padding`."""
+        gaps = self.work.front(torch.float64, values.shape).copy_(values)
+        count = gaps.new_full((*values.shape[:-1], 1), values.shape[-1])
+        if padding is not None:
+            count -= padding.sum(-1, keepdim=True)
+        rough = gaps.sum(-1, keepdim=True) / count
+        # What rounding left over, so that a constant has no spread at all.
+        rest = _zeroed(gaps.sub_(rough), padding).sum(-1, keepdim=True).nan_to_num_(0, 0, 0) / count
+        _zeroed(gaps.sub_(rest), padding)
+        squares = torch.mul(gaps, gaps, out=self._squares.front(torch.float64, values.shape))
+        second, third = squares.sum(-1, keepdim=True), gaps.mul_(squares).sum(-1, keepdim=True)
+        fourth = squares.mul_(squares).sum(-1, keepdim=True)
+        return torch.cat([count, rough + rest, second, third, fourth], -1)
+
+    @cached_property
+    def _squares(self) -> Scratch:
+        return Scratch(self.work.size, self.work.device)
 
     def _measure(self, values: Tensor) -> dict[str, Tensor]:
         return self._wide_sums(values) | self._counts(values) | self._extremes(values)
@@ -88,6 +114,10 @@ class Passes:
             found["negated_min"] = -found["min"]
         unwanted = self._zero.expand(shape)
         return torch.stack([found.get(name, unwanted) for name in SUMS + PEAKS])
+
+
+def _zeroed(values: Tensor, padding: Tensor | None) -> Tensor:
+    return values if padding is None else values.masked_fill_(padding, 0)
 
 
 def _merge(name: str, values: list[Tensor]) -> Tensor:

@@ -5,7 +5,6 @@ Large tensors are cut into blocks. Small ones share a block, because a torch cal
 thousands of elements: end to end if they are joined, or else each in rows of its own.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
@@ -15,11 +14,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from stepwatch.metrics.kernels.columns import COLUMNS, COUNT, EMPTY_ROW, PEAKS, SUMS, ZEROS
+from stepwatch.metrics.kernels.columns import (
+    COLUMNS,
+    COUNT,
+    PEAKS,
+    SUMS,
+    ZEROS,
+    empty_rows,
+    join_moments,
+    row_width,
+)
 from stepwatch.metrics.kernels.memory import chunks, exact_float
 from stepwatch.metrics.kernels.packs import Pack, RowPack
 from stepwatch.metrics.kernels.passes import Passes, Scratch
 from stepwatch.metrics.kernels.plans import PlanCache
+from stepwatch.metrics.reductions import Moments
 
 # Elements a block. Both are below 2^24, so that counting a block in float32 is exact.
 _CPU_BLOCK = 2**18
@@ -31,7 +40,7 @@ _form_of = attrgetter("shape", "dtype", "layout")
 
 
 class PortableKernel:
-    """Summarizes tensors of one device with two blocks of scratch memory."""
+    """Summarizes tensors of one device with two blocks of scratch memory, or three for moments."""
 
     def __init__(self, device: torch.device, wanted: Collection[str] = SUMS + PEAKS) -> None:
         self._device = device
@@ -40,40 +49,61 @@ class PortableKernel:
         self._passes = Passes(wanted, Scratch(self._block, device))
         self._plans: PlanCache[Any] = PlanCache(device)
 
-    def __call__(self, tensors: Sequence[Tensor], joined: bool = False) -> Tensor:
+    def summarize(self, tensors: Sequence[Tensor], joined: bool, moments: bool) -> Tensor:
         if len(tensors) == 1:  # Needs no plan, so activations may change their shape at no cost.
-            return self._join(tensors).unsqueeze(0)
+            return self._join(tensors, moments).unsqueeze(0)
         if joined:
             packs, left_out = self._planned(tensors, Pack)
             packed = (pack.filled(tensors) for pack in packs)
-            return self._join([tensors[position] for position in left_out], packed).unsqueeze(0)
+            return self._join([tensors[each] for each in left_out], moments, packed).unsqueeze(0)
         row_packs, left_out = self._planned(tensors, RowPack)
-        summary = self._empty_rows(len(tensors))
+        summary = empty_rows(len(tensors), row_width(moments), self._device)
         for pack in row_packs:
             pack.add_to(summary, tensors, self._passes)
         for position in left_out:
-            summary[position] = self._join([tensors[position]])
+            summary[position] = self._join([tensors[position]], moments)
         return summary
 
-    def _join(self, tensors: Sequence[Tensor], packed: Iterable[Tensor] = ()) -> Tensor:
+    def summarize_changes(
+        self, tensors: Sequence[Tensor], since: Sequence[Tensor], moments: bool
+    ) -> Tensor:
+        """Return a row for each `tensors[i] - since[i]`."""
+        pairs = zip(tensors, since, strict=True)
+        return torch.stack([self._join((), moments, self._changes(*pair)) for pair in pairs])
+
+    def _join(
+        self, tensors: Sequence[Tensor], moments: bool, packed: Iterable[Tensor] = ()
+    ) -> Tensor:
         """Return one row for these tensors, and for blocks that are already packed."""
         stored = list(map(_stored_values, tensors))
-        row, count = self._passes.over_blocks(chain(packed, *map(self._blocks, stored)))
+        row, count = self._passes.over_blocks(chain(packed, *map(self._blocks, stored)), moments)
         if not count:
-            row = self._empty_rows(1)[0]
+            row = empty_rows(1, row_width(moments), self._device)[0]
         if implicit_zeros := sum(map(Tensor.numel, tensors)) - sum(map(Tensor.numel, stored)):
             row[COUNT].add_(implicit_zeros)
             row[ZEROS].add_(implicit_zeros)
-            row[len(SUMS) :].clamp_(min=0)
+            row[len(SUMS) : COLUMNS].clamp_(min=0)
+            if moments:
+                both = torch.stack([row[COLUMNS:], torch.zeros_like(row[COLUMNS:])])
+                both[1, 0].fill_(implicit_zeros)
+                row[COLUMNS:] = join_moments(both)[0]
         return row
 
     def _blocks(self, tensor: Tensor) -> Iterator[Tensor]:
         """Give a tensor's values in flat blocks of a float dtype, each valid until the next."""
         dtype = exact_float(tensor.dtype)
-        for chunk in chunks(tensor, self._block) if tensor.numel() else ():
+        for (chunk,) in chunks([tensor], self._block) if tensor.numel() else ():
             if chunk.dtype != dtype or not chunk.is_contiguous():
                 chunk = self._values.front(dtype, chunk.shape).copy_(chunk)
             yield chunk if chunk.dim() == 1 else chunk.view(-1)
+
+    def _changes(self, tensor: Tensor, earlier: Tensor) -> Iterator[Tensor]:
+        """Give the differences in flat blocks of float64, each valid until the next."""
+        exact_float(tensor.dtype)  # refuses complex values
+        pair = [tensor.to_dense(), earlier.to_dense()]
+        for new, old in chunks(pair, self._block) if tensor.numel() else ():
+            wide = self._passes.work.front(torch.float64, old.shape).copy_(old)
+            yield self._values.front(torch.float64, new.shape).copy_(new).sub_(wide).view(-1)
 
     def _planned(self, tensors: Sequence[Tensor], kind: type[P]) -> tuple[list[P], list[int]]:
         """Return packs for the small tensors, and the positions of the large and the sparse."""
@@ -94,19 +124,17 @@ class PortableKernel:
         ]
         return packs, left_out
 
-    def _empty_rows(self, count: int) -> Tensor:
-        rows = torch.zeros(count, COLUMNS, dtype=torch.float64, device=self._device)
-        rows[:, len(SUMS) :].fill_(-math.inf)
-        return rows
 
-
-def summarize_for_compiler(tensor: Tensor) -> Tensor:
+def summarize_for_compiler(tensor: Tensor, earlier: Tensor | None, moments: bool) -> Tensor:
     """Return one tensor's row from its definition, which `torch.compile` fuses by itself."""
     x = tensor.detach().to(exact_float(tensor.dtype)).double()
     if not x.numel():
-        return x.new_tensor(EMPTY_ROW)
+        return empty_rows(1, row_width(moments), x.device)[0]
+    if earlier is not None:
+        x = x - earlier.detach().double()
     sums = [x.sum(), x.abs().sum(), x.square().sum(), (x == 0).sum(), (~x.isfinite()).sum()]
-    return torch.stack([x.new_full((), x.numel()), *sums, x.amax(), -x.amin()])
+    row = torch.stack([x.new_full((), x.numel()), *sums, x.amax(), -x.amin()])
+    return torch.cat([row, Moments(x).partial(None, x.long)]) if moments else row
 
 
 def _stored_values(tensor: Tensor) -> Tensor:

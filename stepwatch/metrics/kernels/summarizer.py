@@ -1,20 +1,31 @@
 """The one entry to the kernels, which gives each tensor to the fastest that can read it."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepwatch.compat.tensors import count_dispatch_modes, foreach_copy_, wide_device
-from stepwatch.metrics.kernels.choice import FusedKernel, fused_kernel_name, load_fused_kernel
-from stepwatch.metrics.kernels.columns import COLUMNS, PEAKS, SUMS, join_rows
+from stepwatch.compat.tensors import wide_device
+from stepwatch.metrics.kernels.columns import (
+    COLUMNS,
+    COLUMNS_WITH_MOMENTS,
+    MOMENTS,
+    PEAKS,
+    SUMS,
+    clear_rows,
+    empty_rows,
+    join_rows,
+    row_width,
+)
+from stepwatch.metrics.kernels.devices import DeviceKernels
 from stepwatch.metrics.kernels.freed import require_memory
-from stepwatch.metrics.kernels.memory import find_spans
-from stepwatch.metrics.kernels.portable import PortableKernel, summarize_for_compiler
+from stepwatch.metrics.kernels.merging import merge_rows
+from stepwatch.metrics.kernels.portable import summarize_for_compiler
+from stepwatch.metrics.kernels.scaling import multiply
 
+_WIDTHS = (COLUMNS, COLUMNS_WITH_MOMENTS)
 _device_of = attrgetter("device")
 
 
@@ -23,6 +34,8 @@ class Summarizer:
 
     Sums are accumulated in float64, and counts and peaks are exact. NaN and inf propagate. An empty
     tensor gives sums of 0 and peaks of -inf. One whose memory has been freed is an error.
+
+    A state is a contiguous float64 tensor of such rows, one for each group of tensors.
 
     The kernel is numba's on CPU and Triton's on CUDA, where those are installed, and otherwise the
     portable one. `STEPWATCH_KERNEL=portable|numba|triton` allows no other fused kernel than the one
@@ -34,7 +47,8 @@ class Summarizer:
     thread and stream at a time on each device. Copies and pickles start with empty caches.
 
     Args:
-        wanted: The columns that will be read. Any other but the count may hold anything.
+        wanted: The columns that will be read. Any other but the count may hold anything. With
+            `MOMENTS` among them, rows end in the five fields of `reductions.Moments`.
 
     Example:
         >>> summarize = Summarizer()
@@ -44,92 +58,165 @@ class Summarizer:
 
     def __init__(self, wanted: Collection[str] = SUMS + PEAKS) -> None:
         self._wanted = frozenset(wanted)
-        self._devices: dict[torch.device, _DeviceKernels] = {}
+        self._moments = MOMENTS in wanted
+        self._devices: dict[torch.device, DeviceKernels] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (sorted(self._wanted),)
 
     def __call__(
-        self, tensors: Sequence[Tensor], due: Tensor | None = None, *, joined: bool = False
+        self,
+        tensors: Sequence[Tensor],
+        due: Tensor | None = None,
+        *,
+        joined: bool = False,
+        scale: Tensor | None = None,
     ) -> Tensor:
         """Summarize real tensors of any shapes, layouts, dtypes and devices.
 
         Args:
             tensors: What to summarize.
-            due: In a captured region, a 0-dim bool tensor. When it is false the work may be
+            due: In a captured region, a 0-dim bool tensor. When it is false the statistics may be
                 skipped, and the result holds arbitrary values.
             joined: Whether to give one row for them all, which is faster.
+            scale: A 0-dim float64 tensor by which the tensors, which must not overlap, are first
+                multiplied in place, whatever `due` is. The product is taken in float32 or wider,
+                and rounded once.
 
         Returns:
-            Rows of 8 columns on the first tensor's device, or on the CPU for MPS.
+            Rows on the first tensor's device, or on the CPU for MPS.
         """
         if not tensors:
-            return torch.empty(0, COLUMNS, dtype=torch.float64)
+            return torch.empty(0, row_width(self._moments), dtype=torch.float64)
+        return self._rows(tensors, due, joined, scale, None, self._moments)
+
+    def new_state(self, groups: int, device: torch.device) -> Tensor:
+        """Return an empty state."""
+        return empty_rows(groups, row_width(self._moments), device)
+
+    def add_to(
+        self,
+        state: Tensor,
+        tensors: Sequence[Tensor],
+        groups: tuple[int, ...],
+        due: Tensor | None = None,
+        *,
+        since: Sequence[Tensor] | None = None,
+    ) -> None:
+        """Merge `tensors[i]` into row `groups[i]` of `state`, unless `due` is false.
+
+        With `since`, it is `tensors[i] - since[i]`, taken in float64.
+        """
+        moments = _check(state, groups, len(tensors)) > COLUMNS
+        if since is not None and [old.shape for old in since] != [t.shape for t in tensors]:
+            raise ValueError("`since` must have one tensor of the same shape for each tensor.")
+        if not tensors:
+            return
+        if torch.compiler.is_compiling() or not self._kernels(state.device).try_add_to(
+            state, tensors, groups, due, since
+        ):
+            joined = since is None and groups.count(groups[0]) == len(groups)
+            rows = self._rows(tensors, due, joined, None, since, moments)
+            self.merge_into(state, rows, groups[: len(rows)], due)
+
+    def merge_into(
+        self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
+    ) -> None:
+        """Merge `rows[i]` into row `groups[i]` of `state`, unless that is -1 or `due` is false."""
+        count, width = rows.shape
+        columns, device = _check(state, groups, count), state.device
+        if width < columns or rows.dtype != torch.float64:
+            raise ValueError(
+                f"A state of {columns} columns cannot take {rows.dtype} rows of {width}."
+            )
+        if not count:
+            return
+        if width > columns or rows.device != device or not rows.is_contiguous():
+            rows = rows[:, :columns].to(device).contiguous()
         if torch.compiler.is_compiling():
-            rows = [summarize_for_compiler(tensor) for tensor in tensors]
-            rows = [row.to(rows[0].device) for row in rows]
+            merge_rows(state, rows, groups, due)
         else:
-            require_memory(tensors)
-            # Scratch made in inference mode could not be written to outside it.
-            with torch.inference_mode(False), torch.no_grad():
-                devices = list(map(_device_of, tensors))
-                if devices.count(devices[0]) == len(devices) and devices[0].type != "mps":
-                    return self._kernels(devices[0])(tensors, due, joined)
-                rows = self._rows_by_device(tensors, devices, due)
-        summary = torch.stack(rows)
-        return join_rows(summary) if joined else summary
+            self._kernels(device).merge_into(state, rows, groups, due)
 
-    def _rows_by_device(
-        self, tensors: Sequence[Tensor], devices: list[torch.device], due: Tensor | None
-    ) -> list[Tensor]:
-        rows, target = {}, wide_device(devices[0])
+    def take(self, state: Tensor) -> Tensor:
+        """Return a copy of `state`, and empty it in place."""
+        _check(state, (), 0)
+        if not torch.compiler.is_compiling():
+            return self._kernels(state.device).take(state)
+        copy = state.clone()
+        clear_rows(state)
+        return copy
+
+    def _rows(
+        self,
+        tensors: Sequence[Tensor],
+        due: Tensor | None,
+        joined: bool,
+        scale: Tensor | None,
+        since: Sequence[Tensor] | None,
+        moments: bool,
+    ) -> Tensor:
+        if torch.compiler.is_compiling():
+            if scale is not None:
+                for tensor in tensors:
+                    wide = torch.promote_types(tensor.dtype, torch.float32)
+                    tensor.detach().copy_(tensor.to(wide) * scale.to(tensor.device, wide))
+            pairs = zip(tensors, since or [None] * len(tensors), strict=True)
+            rows = [summarize_for_compiler(*pair, moments) for pair in pairs]
+            summary = torch.stack([row.to(rows[0].device) for row in rows])
+            return join_rows(summary) if joined else summary
+        devices = list(map(_device_of, tensors))
+        if devices.count(devices[0]) == len(devices) and devices[0].type != "mps":
+            kernels = self._kernels(devices[0])
+            if since is not None:
+                return kernels.summarize_changes(tensors, since, moments)
+            return kernels.summarize(tensors, due, joined, scale, moments)
+        require_memory([*tensors, *(since or ())])
+        by_device, target = {}, wide_device(devices[0])
         for device in dict.fromkeys(devices):
-            own = [tensor for tensor in tensors if tensor.device == device]
-            if device.type == "mps":  # which has no float64
-                summary = torch.cat([self([tensor.cpu()]) for tensor in own])
+            own = [position for position, each in enumerate(devices) if each == device]
+            ours = [tensors[position] for position in own]
+            earlier = since and [since[position] for position in own]
+            if device.type == "mps":
+                summary = self._rows_on_cpu(ours, scale, earlier, moments)
             else:
-                summary = self._kernels(device)(own, due, False)
-            rows[device] = iter(summary.to(target, non_blocking=target.type != "cpu"))
-        return [next(rows[device]) for device in devices]
+                summary = self._rows(ours, due, False, scale, earlier, moments)
+            by_device[device] = iter(summary.to(target, non_blocking=target.type != "cpu"))
+        with torch.inference_mode(False):
+            summary = torch.stack([next(by_device[device]) for device in devices])
+            return join_rows(summary) if joined else summary
 
-    def _kernels(self, device: torch.device) -> "_DeviceKernels":
-        if device not in self._devices:
-            self._devices[device] = _DeviceKernels(device, self._wanted)
-        return self._devices[device]
+    def _rows_on_cpu(
+        self,
+        tensors: Sequence[Tensor],
+        scale: Tensor | None,
+        since: Sequence[Tensor] | None,
+        moments: bool,
+    ) -> Tensor:
+        """Copy one tensor at a time from a device that has no float64."""
+        if scale is not None:
+            multiply(tensors, scale)
+        rows = [
+            self._rows([tensor.cpu()], None, False, None, since and [since[i].cpu()], moments)
+            for i, tensor in enumerate(tensors)
+        ]
+        return torch.cat(rows)
+
+    def _kernels(self, device: torch.device) -> DeviceKernels:
+        kernels = self._devices.get(device)
+        if kernels is None:
+            kernels = self._devices[device] = DeviceKernels(device, self._wanted)
+        return kernels
 
 
-class _DeviceKernels:
-    """One device's kernels, each made when it is first needed."""
-
-    def __init__(self, device: torch.device, wanted: Collection[str]) -> None:
-        self._device, self._wanted = device, wanted
-        self._on_cpu = device.type == "cpu"
-        self._name = fused_kernel_name(device)
-
-    @cached_property
-    def _fused(self) -> FusedKernel | None:
-        return load_fused_kernel(self._name, self._device) if self._name else None
-
-    @cached_property
-    def _portable(self) -> PortableKernel:
-        return PortableKernel(self._device, self._wanted)
-
-    def __call__(self, tensors: Sequence[Tensor], due: Tensor | None, joined: bool) -> Tensor:
-        if self._needs_torch_operations(due) or self._fused is None:
-            return self._portable(tensors, joined)
-        spans, others = find_spans(tensors)
-        if len(others) == len(tensors):
-            return self._portable(tensors, joined)
-        own_due = due if due is None or due.device == self._device else None
-        summary = self._fused(spans, own_due, joined)
-        if others:
-            rows = self._portable([tensors[position] for position in others], joined)
-            if joined:
-                return join_rows(torch.cat([summary, rows]))
-            foreach_copy_([summary[position] for position in others], rows.unbind())
-        return summary
-
-    def _needs_torch_operations(self, due: Tensor | None) -> bool:
-        """Whatever records a CPU's work sees torch operations only, and would miss a fused pass."""
-        is_captured = due is not None and self._name == "numba"
-        return self._on_cpu and (count_dispatch_modes() > 0 or is_captured)
+def _check(state: Tensor, groups: tuple[int, ...], count: int) -> int:
+    """Return the state's width. Fused kernels write to raw memory, and trust what passes here."""
+    rows, width = state.shape
+    if width not in _WIDTHS or state.dtype != torch.float64 or not state.is_contiguous():
+        raise ValueError(
+            f"A state is a contiguous float64 tensor of {COLUMNS} or {COLUMNS_WITH_MOMENTS} "
+            f"columns, and this one is {state.dtype} of shape {tuple(state.shape)}."
+        )
+    if len(groups) != count or (count and not -1 <= min(groups) <= max(groups) < rows):
+        raise ValueError(f"Expected {count} groups from -1 to {rows - 1}, and got {groups}.")
+    return width

@@ -24,8 +24,32 @@ def reference_row(tensor):
     return [x.numel(), *(value.item() for value in [*sums, x.max(), -x.min()])]
 
 
+def assert_moments(fields, tensor):
+    """Each sum is right to 1e-9 of the sum of its terms' sizes, so a constant's are exactly 0."""
+    x = tensor.detach().cpu().to_dense().double().flatten()
+    count, mean, *powers = fields.tolist()
+    assert count == len(x)
+    if not count:
+        assert [mean, *powers] == [0, 0, 0, 0]
+    elif not x.isfinite().all():
+        assert not any(map(math.isfinite, [mean, *powers]))
+    else:
+        gaps = x - x.median()
+        assert abs(mean - (x.median() + gaps.mean())) <= 1e-13 * x.abs().mean()
+        gaps -= gaps.mean()
+        # A mean that is stored between merges is rounded, which moves every gap.
+        slack = 1e-15 * abs(mean)
+        for order, actual in enumerate(powers, 2):
+            sizes = gaps.abs() ** (order - 1) * (1e-9 * gaps.abs() + order * slack)
+            assert abs(actual - (gaps**order).sum()) <= sizes.sum(), (order, tensor.dtype, count)
+
+
 def assert_summarizes(summary, tensors):
     """Counts and peaks are exact, and sums are as good as float64's, whatever their order."""
+    if summary.shape[1] == 13:
+        for fields, tensor in zip(summary[:, 8:], tensors, strict=True):
+            assert_moments(fields, tensor)
+        summary = summary[:, :8]
     rows = [reference_row(tensor) for tensor in tensors]
     actual, expected = summary.cpu(), torch.tensor(rows, dtype=torch.float64, device="cpu")
     assert not summary.requires_grad

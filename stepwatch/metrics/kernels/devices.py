@@ -1,0 +1,150 @@
+"""One device's kernels, and which of them gets each piece of work."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from stepwatch.compat.tensors import count_dispatch_modes, foreach_copy_
+from stepwatch.metrics.kernels.choice import FusedKernel, fused_kernel_name, load_fused_kernel
+from stepwatch.metrics.kernels.columns import clear_rows, join_rows
+from stepwatch.metrics.kernels.freed import require_memory
+from stepwatch.metrics.kernels.memory import Spans, find_spans, lie_alike
+from stepwatch.metrics.kernels.merging import merge_rows, owners_of
+from stepwatch.metrics.kernels.plans import PlanCache
+from stepwatch.metrics.kernels.portable import PortableKernel
+from stepwatch.metrics.kernels.scaling import multiply
+
+
+class DeviceKernels:
+    """The fused kernel and the portable one, each made when it is first needed."""
+
+    def __init__(self, device: torch.device, wanted: Collection[str]) -> None:
+        self._device, self._wanted = device, wanted
+        self._on_cpu = device.type == "cpu"
+        self._name = fused_kernel_name(device)
+        self._owners: PlanCache[Tensor] = PlanCache(device)
+
+    def summarize(
+        self,
+        tensors: Sequence[Tensor],
+        due: Tensor | None,
+        joined: bool,
+        scale: Tensor | None,
+        moments: bool,
+    ) -> Tensor:
+        require_memory(tensors)
+        # Scratch made in inference mode could not be written to outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            fused = self._fused_for(due)
+            if fused is None and scale is None and not moments and self._is_eager(due):
+                fused = self._loaded
+            if fused is None:
+                return self._by_torch(tensors, joined, scale, moments)
+            spans, others = find_spans(tensors)
+            if len(others) == len(tensors):
+                return self._by_torch(tensors, joined, scale, moments)
+            if hasattr(fused, "summarize"):
+                summary = fused.summarize(
+                    spans, self._here(due), joined=joined, scale=self._here(scale), moments=moments
+                )
+            else:
+                summary = fused(spans, self._here(due), joined)  # type: ignore[operator]
+            if scale is not None:
+                increment_version(tensors)
+            if others:
+                rest = [tensors[position] for position in others]
+                rows = self._by_torch(rest, joined, scale, moments)
+                if joined:
+                    return join_rows(torch.cat([summary, rows]))
+                foreach_copy_([summary[position] for position in others], rows.unbind())
+            return summary
+
+    def summarize_changes(
+        self, tensors: Sequence[Tensor], since: Sequence[Tensor], moments: bool
+    ) -> Tensor:
+        require_memory([*tensors, *since])
+        with torch.inference_mode(False), torch.no_grad():
+            return self._portable.summarize_changes(tensors, since, moments)
+
+    def try_add_to(
+        self,
+        state: Tensor,
+        tensors: Sequence[Tensor],
+        groups: tuple[int, ...],
+        due: Tensor | None,
+        since: Sequence[Tensor] | None,
+    ) -> bool:
+        """Do all of `add_to` in the fused kernel if that can, and say whether it did."""
+        fused = self._fused_for(due)
+        if fused is None or (spans := self._all_spans(tensors)) is None:
+            return False
+        earlier = None
+        if since is not None:
+            earlier = self._all_spans(since)
+            if not earlier or earlier.formats != spans.formats:
+                return False
+            if not all(map(lie_alike, tensors, since)):
+                return False
+        with torch.inference_mode(False):
+            fused.add_to(state, spans, groups, self._here(due), since=earlier)
+        return True
+
+    def merge_into(
+        self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None
+    ) -> None:
+        if fused := self._fused_for(due):
+            fused.merge_into(state, rows, groups, self._here(due))
+        else:
+            merge_rows(state, rows, groups, self._here(due), self._cached_owners)
+
+    def take(self, state: Tensor) -> Tensor:
+        if fused := self._fused_for(None):
+            return fused.take(state)
+        copy = state.clone()
+        clear_rows(state)
+        return copy
+
+    @cached_property
+    def _loaded(self) -> FusedKernel | None:
+        return load_fused_kernel(self._name, self._device) if self._name else None
+
+    @cached_property
+    def _portable(self) -> PortableKernel:
+        return PortableKernel(self._device, self._wanted)
+
+    def _fused_for(self, due: Tensor | None) -> FusedKernel | None:
+        return self._loaded if self._is_eager(due) and hasattr(self._loaded, "add_to") else None
+
+    def _is_eager(self, due: Tensor | None) -> bool:
+        """Whatever records a CPU's work sees torch operations only, and would miss a fused pass."""
+        is_captured = due is not None and self._name == "numba"
+        return not (self._on_cpu and (count_dispatch_modes() > 0 or is_captured))
+
+    def _all_spans(self, tensors: Sequence[Tensor]) -> Spans | None:
+        if any(tensor.device != self._device for tensor in tensors):
+            return None
+        require_memory(tensors)
+        spans, others = find_spans(tensors)
+        return None if others else spans
+
+    def _by_torch(
+        self, tensors: Sequence[Tensor], joined: bool, scale: Tensor | None, moments: bool
+    ) -> Tensor:
+        if scale is not None:
+            may_read = self._on_cpu and scale.is_cpu and not count_dispatch_modes()
+            if not (may_read and scale.item() == 1):
+                multiply(tensors, scale)
+        return self._portable.summarize(tensors, joined, moments)
+
+    def _here(self, scalar: Tensor | None) -> Tensor | None:
+        if scalar is None or scalar.device == self._device:
+            return scalar
+        return scalar.to(self._device)
+
+    def _cached_owners(self, groups: tuple[int, ...], size: int, device: torch.device) -> Tensor:
+        return self._owners.get(
+            (groups, size), len(groups), lambda: owners_of(groups, size, device)
+        )

@@ -15,6 +15,8 @@ ROWS = {
     "large": "gradients",
     "small": "gradients",
     "portable": "gradients",
+    "scratch": "gradients",
+    "overhead": "overhead",
     "loss": "loss",
     "step": "step",
     "watch": "watch",

@@ -1,6 +1,7 @@
 """Five statistics of a model's gradients, from the step's end to floats in a sink."""
 
 import os
+import tracemalloc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from itertools import accumulate
@@ -11,15 +12,23 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
+import stepwatch as sw
 from benchmarks.table import Figure, amount, cost, speedup
 from benchmarks.timing import Bench
-from benchmarks.workloads import GPT2, fill_gradients, measuring_gradients, small_tensors
+from benchmarks.workloads import (
+    GPT2,
+    IdleOptimizer,
+    fill_gradients,
+    measuring_gradients,
+    running,
+    small_tensors,
+)
 
 _LARGE, _SMALL = "GPT-2 small", "2,000 small tensors"
 
 
 def large(bench: Bench) -> Iterator[Figure]:
-    return _fused(bench, _LARGE, GPT2(bench), of_lightning=1.25, of_read=1.8)
+    return _fused(bench, _LARGE, GPT2(bench), of_lightning=1, of_read=1.8)
 
 
 def small(bench: Bench) -> Iterator[Figure]:
@@ -33,6 +42,29 @@ def portable(bench: Bench) -> Iterator[Figure]:
     middling = nn.ParameterList(torch.zeros(257, 256) for _ in range(bench.size(300, 2)))
     faster, _ = _portable(bench, "300 tensors of 257 x 256", middling, rounds=10)
     yield faster
+
+
+def scratch(bench: Bench) -> Iterator[Figure]:
+    """Add the peaks of torch's allocations and of Python's, which has NumPy's and numba's."""
+    model = GPT2(bench)
+    fill_gradients(model)
+    optimizer = IdleOptimizer(model.parameters())
+
+    def first_step() -> None:
+        callback = sw.TensorStats("grad", ["rms", "absmax", "std", "kurtosis"])
+        with running([callback], model, optimizer, report_every=1) as advance:
+            optimizer.step()
+            advance()
+
+    with _kernel("numba"):
+        first_step()  # Loads the kernel.
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+            tracemalloc.start()
+            first_step()
+            _, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+    work = f"`std` and `kurtosis`, {_LARGE}, fused: scratch"
+    yield amount(work, (peak + _peak_bytes(profiled)) / 1e6, "MB", at_most=8)
 
 
 def call_by_call(gradients: list[Tensor]) -> dict[str, float]:

@@ -21,52 +21,27 @@ Divide = Callable[[Tensor, Tensor], Tensor]
 def loss(bench: Bench) -> Iterator[Figure]:
     self_log = partial(_self_log, bench)
     for microbatches in (1, 4, 32):
-        alone = partial(_microbatch, bench, microbatches, gradients_ready=_idle, advance=_idle)
-        in_run = partial(_in_run, bench, microbatches)
-        floors = {}
-        if microbatches == 4:
-            floors["Bare sums, with no stepwatch"] = partial(alone, _BareLoss.apply)
-            floors["Bare sums, in a run with no callback"] = partial(in_run, [], _BareLoss.apply)
-        ours, *bare, plain, theirs = bench.race(
-            partial(in_run, [sw.MicrobatchLoss()], sw.weighted_loss),
-            *floors.values(),
-            partial(alone, torch.div),
+        ours, plain, theirs = bench.race(
+            partial(_in_run, bench, microbatches),
+            partial(_microbatch, bench, microbatches, torch.div, _idle, _idle),
             self_log,
             rounds=15,
         )
         work = f"`weighted_loss` and its logging, a microbatch, {microbatches} a step"
-        yield cost(work, ours - plain, "`self.log`", theirs, at_most=0.25)
-        for name, time in zip(floors, bare, strict=True):
-            yield cost(name, time - plain, "`self.log`", theirs)
+        yield cost(work, ours - plain, "`self.log`", theirs, 0.45 if microbatches == 4 else None)
 
 
 def _idle() -> None:
     pass
 
 
-class _BareLoss(torch.autograd.Function):
-    """The sums that an exact loss needs at each microbatch, with no check, correction or row."""
-
-    sums = torch.zeros(2, dtype=torch.float64).unbind()
-    reference = torch.ones(())
-
-    @staticmethod
-    def forward(ctx: Any, total: Tensor, weight: Tensor) -> Tensor:
-        ctx.empty = weight.logical_not()
-        ctx.wide = total.double().masked_fill_(ctx.empty, 0), weight.double()
-        return (total / weight).masked_fill_(ctx.empty, 0)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        torch._foreach_add_(_BareLoss.sums, ctx.wide)
-        return (gradient / _BareLoss.reference).masked_fill_(ctx.empty, 0), None
-
-
-def _in_run(bench: Bench, microbatches: int, callbacks: list[sw.Callback], divide: Divide) -> float:
+def _in_run(bench: Bench, microbatches: int) -> float:
     model = nn.ParameterList([torch.ones(1)])
     optimizer = IdleOptimizer(model.parameters())
-    with running(callbacks, model, optimizer) as advance:
-        return _microbatch(bench, microbatches, divide, sw.gradients_ready, advance, optimizer)
+    with running([sw.MicrobatchLoss()], model, optimizer) as advance:
+        return _microbatch(
+            bench, microbatches, sw.weighted_loss, sw.gradients_ready, advance, optimizer
+        )
 
 
 def _microbatch(

@@ -16,13 +16,15 @@ from benchmarks.timing import Bench
 from benchmarks.workloads import IdleOptimizer, fill_gradients, running, small_tensors
 
 _LAP = 10  # steps, from one report to the next
+_LINEAR = 13  # Ten times the work takes ten times as long, give or take noise and the caches.
 
 
 def tensors(bench: Bench) -> Iterator[Figure]:
     counts = [bench.size(100, 1) * times for times in (1, 10, 100)]
     ours = bench.race(*(partial(_step, bench, count) for count in counts), rounds=6)
     for (few, base), (many, time) in pairwise(zip(counts, ours, strict=True)):
-        yield cost(f"Default callbacks, {many:,} tensors", time, f"{few:,} tensors", base, 10)
+        work = f"Default callbacks, {many:,} tensors"
+        yield cost(work, time, f"{few:,} tensors", base, _LINEAR)
     base, time = bench.race(*(partial(_clip, bench, count) for count in counts[1:]), rounds=6)
     yield cost(f"Beside it, `clip_grad_norm_`, {many:,} tensors", time, f"{few:,} tensors", base)
 
@@ -33,7 +35,7 @@ def steps(bench: Bench) -> Iterator[Figure]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         first, whole, growth = process.submit(long_run, bench, few).result()
     work = f"Default callbacks, {10 * few:,} steps"
-    yield cost(work, whole, f"the first {few:,}", first, at_most=10)
+    yield cost(work, whole, f"the first {few:,}", first, at_most=_LINEAR)
     yield amount(f"{work}: memory gained after the first {few:,}", growth / 1e6, "MB", at_most=1)
 
 

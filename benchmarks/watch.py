@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import stepwatch as sw
 from benchmarks.table import Figure, cost
 from benchmarks.timing import Bench
-from benchmarks.workloads import IdleOptimizer, LastRow
+from benchmarks.workloads import IdleOptimizer, LastRow, default_callbacks
 from stepwatch.integrations.loop import LoopAdapter
 
 Start = Callable[[nn.Module, Optimizer], AbstractContextManager[Any]]
@@ -27,8 +27,7 @@ def watch(bench: Bench) -> Iterator[Figure]:
 
 
 def watched(model: nn.Module, optimizer: Optimizer, **options: Any) -> AbstractContextManager[Any]:
-    callbacks = [sw.MicrobatchLoss(), sw.GradientStats(), sw.EmptyDataloaderGuard()]
-    return sw.watch(model, optimizer, callbacks, sinks=[LastRow()], **options)
+    return sw.watch(model, optimizer, default_callbacks(), sinks=[LastRow()], **options)
 
 
 def _adapted(model: nn.Module, optimizer: Optimizer) -> LoopAdapter:

@@ -17,24 +17,25 @@ from stepwatch.integrations.loop import LoopAdapter
 class GPT2(nn.Module):
     """GPT-2 small, with no dropout: 124,439,808 parameters in 148 tensors."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Bench, words: int = 50_257) -> None:
         super().__init__()
-        words, context, width, layers = bench.size((50_257, 1024, 768, 12), (100, 16, 64, 1))
+        words, context, width, layers = bench.size((words, 1024, 768, 12), (100, 16, 64, 1))
         self.words, self.positions = nn.Embedding(words, width), nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(_Block(width) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
         for embedding in (self.words, self.positions):
             nn.init.normal_(embedding.weight, std=0.02)
 
-    def batch(self) -> Tensor:
-        """Return one sequence that fills the context, with the word after it."""
-        shape = 1, self.positions.num_embeddings + 1
+    def batch(self, rows: int = 1, length: int | None = None) -> Tensor:
+        """Return sequences that by default fill the context, each with the word after it."""
+        shape = rows, (length or self.positions.num_embeddings) + 1
         return torch.randint(self.words.num_embeddings, shape, device=self.words.weight.device)
 
     def forward(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         """Return the summed loss, and the number of tokens."""
         inputs, targets = batch[:, :-1], batch[:, 1:].flatten()
-        hidden = self.norm(self.blocks(self.words(inputs) + self.positions.weight))
+        positions = self.positions.weight[: inputs.shape[1]]
+        hidden = self.norm(self.blocks(self.words(inputs) + positions))
         logits = F.linear(hidden, self.words.weight).flatten(0, 1)
         return F.cross_entropy(logits, targets, reduction="sum"), (targets != -100).sum()
 
@@ -65,6 +66,10 @@ def fill_gradients(model: nn.Module) -> list[Tensor]:
     for parameter, gradient in zip(model.parameters(), gradients, strict=True):
         parameter.grad = gradient
     return gradients
+
+
+def default_callbacks() -> list[sw.Callback]:
+    return [sw.MicrobatchLoss(), sw.GradientStats(), sw.EmptyDataloaderGuard()]
 
 
 class IdleOptimizer(torch.optim.Optimizer):
@@ -106,11 +111,10 @@ def running(
 
 
 @contextmanager
-def measuring_gradients(model: nn.Module, report_every: int = 1) -> Iterator[Callable[[], LastRow]]:
+def measuring_gradients(model: nn.Module) -> Iterator[Callable[[], LastRow]]:
     """Give a function that takes `GradientStats` through a step, on the gradients as they are."""
     optimizer, sink = IdleOptimizer(model.parameters()), LastRow()
-    options = {"report_every": report_every, "sinks": [sink]}
-    with running([sw.GradientStats()], model, optimizer, **options) as advance:
+    with running([sw.GradientStats()], model, optimizer, report_every=1, sinks=[sink]) as advance:
 
         def step() -> LastRow:
             sw.gradients_ready()

@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import gpu, table
+import stepwatch as sw
+from benchmarks import gpu, table, training
 from benchmarks.__main__ import main
 from benchmarks.gradients import call_by_call
+from benchmarks.overhead import small_model
+from benchmarks.step import TimeInside
 from benchmarks.timing import Bench
 from benchmarks.workloads import GPT2, fill_gradients, measuring_gradients, small_tensors
+from stepwatch.integrations.loop import LoopAdapter
 
 ROOT = Path(__file__).parents[2]
 
@@ -42,8 +46,53 @@ def test_the_gpu_row_needs_no_host():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_gpu_rows_code_runs(device):
     figures = list(gpu.gpu(Bench(quick=True), device))
-    assert [figure.at_most for figure in figures] == [2, 3, 2, 3, 1]
-    assert (figures[1].value > 0) == (device == "cuda")
+    assert [figure.at_most for figure in figures] == [1.2, 1.2, 6, 10, 2, *[None] * 8, 2, 1]
+    assert all(figure.value > 0 for figure in figures[:5])
+
+
+@pytest.mark.parametrize("extra", [None, "outputs", "moments", "updates"])
+def test_the_hand_written_peers_give_our_numbers(extra):
+    sink = sw.MemorySink()
+    with training.watched(small_model(), extra, sinks=[sink]) as lap:
+        lap()
+        rows = list(sink.rows)  # The lap has paid for its report.
+    with training.by_hand(small_model(), extra) as lap:
+        theirs = lap()
+    ours = []
+    for row in rows:
+        for layer in range(24 if extra in ("outputs", "moments") else 0):
+            ours += [row[f"output/rms/{layer}"] * (4 * 16) ** 0.5, row[f"output/absmax/{layer}"]]
+            if extra == "moments":
+                ours += [row[f"output/std/{layer}"], row[f"output/kurtosis/{layer}"]]
+        ours += [row["train/loss"], row["grad/l2"]]
+        ours += [row["update/update_ratio"]] if extra == "updates" else []
+    assert len(rows) == 10
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+def test_the_time_inside_a_package_has_its_hooks_and_not_its_callers():
+    clock = [0]
+
+    def work(seconds):
+        clock[0] += seconds
+
+    class Slow(sw.Callback):
+        def on_gradients_ready(self, state):  # From a hook inside the optimizer's step.
+            work(1)
+
+        def on_microbatch_end(self, state):  # From a generator.
+            work(10)
+
+    job = small_model()
+    with (
+        LoopAdapter([Slow()], model=job.model, optimizer=job.optimizer, sinks=[]) as loop,
+        TimeInside(sw.__path__[0], lambda: clock[0]) as inside,
+    ):
+        job.optimizer.register_step_pre_hook(lambda *_: work(100))
+        job.model[0].weight.register_hook(lambda _: work(1000))
+        for _ in loop.epoch(range(3)):
+            job.bare_step()
+    assert (inside.seconds, clock[0]) == (33, 3333)
 
 
 def test_the_model_is_gpt2_small():

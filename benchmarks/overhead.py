@@ -1,0 +1,48 @@
+"""What watching adds to a step of a model so small that only the fixed costs show."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+
+import torch
+from torch import nn
+
+from benchmarks.table import Figure, cost
+from benchmarks.timing import Bench
+from benchmarks.training import STEPS, Lap, Training, bare, by_hand, watched
+
+
+def overhead(bench: Bench) -> Iterator[Figure]:
+    forms: dict[str, Callable[[Training], AbstractContextManager[Lap]]] = {
+        "bare": bare,
+        "hand": by_hand,
+        "hooks": partial(by_hand, extra="outputs"),
+        "foreach": partial(by_hand, extra="updates"),
+        "defaults": watched,
+        "outputs": partial(watched, extra="outputs"),
+        "moments": partial(watched, extra="moments"),
+        "unscheduled": partial(watched, extra="unscheduled"),
+        "updates": partial(watched, extra="updates"),
+    }
+    plain, *times = bench.race(*(partial(_step, bench, form) for form in forms.values()), rounds=8)
+    added = {name: time - plain for name, time in zip(list(forms)[1:], times, strict=True)}
+    for work, ours, peer, theirs, at_most in (
+        ("default callbacks", "defaults", "loss and `get_total_norm` by hand", "hand", 2),
+        ("and each output's `rms` and `absmax`", "outputs", "that and forward hooks", "hooks", 2),
+        ("and `std` and `kurtosis` too", "moments", "without those two", "outputs", 1.5),
+        ("outputs watched, but not due", "unscheduled", "default callbacks", "defaults", None),
+        ("defaults and `update_ratio`", "updates", "by hand, with `_foreach`", "foreach", None),
+    ):
+        yield cost(f"Small model, {work}", added[ours], peer, added[theirs], at_most)
+
+
+def small_model() -> Training:
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(24)))
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(4, 16)
+    return Training(model, model, optimizer, lambda: (model(batch).square().sum(), len(batch)))
+
+
+def _step(bench: Bench, form: Callable[[Training], AbstractContextManager[Lap]]) -> float:
+    with form(small_model()) as lap:
+        return bench.race(bench.timed(lap), rounds=5)[0] / STEPS

@@ -17,6 +17,8 @@ from stepwatch.compat.trees import map_tensors
 
 AnyMetric = TypeVar("AnyMetric", bound=Metric)
 
+_CPU = torch.device("cpu")
+
 UPDATE_COUNT = "_update_count"
 CACHES = (UPDATE_COUNT, "_computed", "_state_is_copy")
 # What wrappers keep outside their declared states, with its first value.
@@ -87,8 +89,11 @@ def remove_state(metric: Metric, name: str) -> None:
 def unsynced_copy(metric: AnyMetric, children: dict[str, Any]) -> AnyMetric:
     """Return a shallow copy for states on the CPU, whose `compute` is the class's own."""
     copy = object.__new__(type(metric))
-    vars(copy).update(vars(metric), _device=torch.device("cpu"), _modules=children)
-    del vars(copy)["compute"], vars(copy)["update"]
+    own = vars(metric).copy()
+    own["_device"], own["_modules"] = _CPU, children
+    own.update(children)  # Where they are found ten times as fast.
+    del own["compute"], own["update"]
+    object.__setattr__(copy, "__dict__", own)
     return copy
 
 
@@ -143,17 +148,20 @@ class InPlaceMetric(Metric):
 class GrowingMetric(InPlaceMetric):
     """A metric that lacks states which a checkpoint, another metric or another rank may have."""
 
-    make_room_for: Callable[..., None]  # Takes the names of states.
+    # Takes states by name, makes room for them, and returns them as it would hold them.
+    fit_states: Callable[..., dict[str, Any]]
     _check_mergeable: Callable[..., None]  # Takes states by name.
     _make_room_for_ranks: Callable[..., None]  # Takes a function that gathers a tensor.
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        self.make_room_for([name.removeprefix(prefix) for name in state_dict])
+        own = [name for name in state_dict if name.startswith(prefix)]
+        states = self.fit_states({name.removeprefix(prefix): state_dict.pop(name) for name in own})
+        state_dict.update({prefix + name: state for name, state in states.items()})
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         self._check_mergeable(incoming_state)
-        self.make_room_for(incoming_state)
+        incoming_state = self.fit_states(incoming_state)
         super()._reduce_states(self._defaults | incoming_state)
 
     def _sync_dist(

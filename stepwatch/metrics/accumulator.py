@@ -46,11 +46,13 @@ def _to_merge(state: Tensor, reduce: Any) -> Partial:
 
 
 def _from_merged(merged: Partial, reduce: Any) -> Tensor:
+    if reduce is dim_zero_sum or reduce is dim_zero_max:
+        return merged.values
     if merged.merge == _STACKED:
         return reduce(merged.values)
     if reduce is dim_zero_mean:
         return merged.values[0] / merged.values[1]
-    return -merged.values if reduce is dim_zero_min else merged.values
+    return -merged.values
 
 
 class Accumulator(compat.InPlaceMetric):
@@ -101,33 +103,41 @@ class Accumulator(compat.InPlaceMetric):
     def take(self) -> Partials:
         """Return copies of the states, with those of accumulators inside this one, and reset."""
         taken: Partials = {}
-        reductions = compat.reductions_of(self)
-        for name, state in self._take_states().items():
-            taken[name] = _to_merge(state, reductions[name])
+        if reductions := compat.reductions_of(self):
+            for name, state in self._take_states().items():
+                taken[name] = _to_merge(state, reductions[name])
         once: dict[int, Partials] = {}  # A child may go by two names.
         for name, child in compat.children_of(self).items():
-            own = once[id(child)] = once[id(child)] if id(child) in once else child.take()
-            taken |= {(name, key): partial for key, partial in own.items()}
+            if (own := once.get(id(child))) is None:
+                own = once[id(child)] = child.take()
+            for key, partial in own.items():
+                taken[name, key] = partial
         return taken
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         """Return a copy to compute on, whose states are what all ranks' `take` add up to."""
-        children = compat.children_of(self)
-        for name, child in children.items():
-            own = {k[1]: v for k, v in merged.items() if isinstance(k, tuple) and k[0] == name}
-            children[name] = child.with_states(own)
+        if children := compat.children_of(self):
+            shares: dict[str, Partials] = {name: {} for name in children}
+            for key, partial in merged.items():
+                if isinstance(key, tuple) and key[0] in shares:
+                    shares[key[0]][key[1]] = partial
+            for name, child in children.items():
+                children[name] = child.with_states(shares[name])
         copy = compat.unsynced_copy(self, children)
         for name, default in compat.defaults_of(self).items():
             values = _from_merged(merged[name], compat.reductions_of(self)[name])
             vars(copy)[name] = values if values.dtype is default.dtype else values.to(default.dtype)
         return copy
 
-    def _take_states(self) -> dict[str, Tensor]:
-        if not (defaults := compat.defaults_of(self)):
-            return {}
-        states = {name: vars(self)[name] for name in defaults}
-        copies = {n: s.clone() if s.dtype == torch.float64 else widen(s) for n, s in states.items()}
-        foreach_copy_(list(states.values()), list(defaults.values()))
+    def _take_states(self, but: str = "") -> dict[str, Tensor]:
+        copies, states, starts = {}, [], []
+        for name, default in compat.defaults_of(self).items():
+            if name != but:
+                states.append(state := vars(self)[name])
+                starts.append(default)
+                copies[name] = state.clone() if state.dtype is torch.float64 else widen(state)
+        if states:
+            foreach_copy_(states, starts)
         return copies
 
     def _add_wide_state(self, name: str, start: Tensor, merge: str | Callable[..., Tensor]) -> None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from stepwatch.metrics import reductions
-from stepwatch.metrics.kernels import PEAKS, SUMS
 from stepwatch.metrics.reductions import CentralMoments, Count, Moments, Sample, SoftmaxEntropy, Sum
 from stepwatch.metrics.statistic import Request, Statistic
 
@@ -182,22 +181,6 @@ CATALOGUE: dict[str, type[Statistic]] = {
 
 GRADIENT_STATISTICS = ("l2", "mean", "absmax", "zero_fraction", "nonfinite")
 
-# The results that reduce() would give, as found in a kernel's one-pass summary. The keys are exact
-# types, since a subclass may reduce something else.
-FUSED: dict[type[Statistic], tuple[str, ...]] = {
-    L2: ("square_sum",),
-    UpdateRatio: ("square_sum",),
-    Rms: ("square_sum", "count"),
-    Mean: ("sum", "count"),
-    Absmean: ("abs_sum", "count"),
-    Min: ("min",),
-    Max: ("max",),
-    ReplicaDrift: ("max",),
-    Absmax: ("abs_max",),
-    ZeroFraction: ("zeros", "count"),
-    Nonfinite: ("nonfinite",),
-}
-
 StatisticChoice = str | Statistic | type[Statistic]
 Choices = StatisticChoice | Iterable[StatisticChoice]
 
@@ -227,21 +210,3 @@ def _instance(choice: object) -> Statistic:
     if not isinstance(choice, Statistic):
         raise TypeError(f"stats takes names and instances of Statistic, not {choice!r}.")
     return choice
-
-
-def summary_columns(statistics: Iterable[Statistic]) -> list[str]:
-    """Return the columns of a kernel's summary that these fused statistics are made from."""
-    derived = {"min": ("negated_min",), "abs_max": PEAKS}
-    fields = (field for statistic in statistics for field in FUSED[type(statistic)])
-    needed = {column for field in fields for column in derived.get(field, (field,))}
-    return [column for column in SUMS + PEAKS if column in needed]
-
-
-def summary_fields(sums: Tensor, peaks: Tensor) -> dict[str, Tensor]:
-    """Name the columns of a kernel's summary, as `FUSED` does."""
-    largest, negated_min = peaks.unbind(-1)
-    return dict(zip(SUMS, sums.unbind(-1), strict=True)) | {
-        "max": largest,
-        "min": 0.0 - negated_min,
-        "abs_max": torch.maximum(largest, negated_min).abs(),
-    }

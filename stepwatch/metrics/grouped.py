@@ -1,6 +1,6 @@
 """The engine behind every tensor statistic: it reduces pieces of tensors into groups."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -10,17 +10,26 @@ from torch import Tensor
 from stepwatch.compat.metrics import remove_state, unsynced_copy
 from stepwatch.compat.tensors import widen
 from stepwatch.metrics.accumulator import Accumulator, Partial, Partials
-from stepwatch.metrics.catalogue import FUSED, summary_columns, summary_fields
-from stepwatch.metrics.kernels import PEAKS, SUMS, Summarizer
+from stepwatch.metrics.kernels import MOMENTS, PEAKS, SUMS, Summarizer
 from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.pieces import Piece, as_rows, blocks
 from stepwatch.metrics.plan import StatisticPlan
-from stepwatch.metrics.reductions import Bundle, Count, Max, Min, Sum, maxima, sums
+from stepwatch.metrics.reductions import Bundle, Count, Max, Min, Moments, Sum
 from stepwatch.metrics.statistic import Request, Statistic
+from stepwatch.metrics.summaries import FUSED, Summary
 
 Label = str | None  # A group's name. `None` is for what belongs to no group.
 
-_SUMS, _PEAKS = sums(len(SUMS)), maxima(len(PEAKS))
+_SUMMARY = "summary"
+_REQUESTS: dict[str, Callable[[Tensor], Any]] = {
+    "sum": Sum,
+    "abs_sum": lambda x: Sum(x.abs()),
+    "square_sum": lambda x: Sum(x * x),
+    "zeros": lambda x: Sum(x == 0),
+    "nonfinite": lambda x: Sum(~x.isfinite()),
+    "max": Max,
+    "negated_min": Min,
+}
 
 
 class OpenSlices(NamedTuple):
@@ -38,9 +47,13 @@ class OpenSlices(NamedTuple):
 class _Summary(Statistic):
     """What the kernels compute, for the masked tensors that they do not take."""
 
+    def __init__(self, columns: Collection[str]) -> None:
+        self._columns = columns
+
     def reduce(self, x: Tensor) -> Request:
-        totals = (Sum(values) for values in (x, x.abs(), x * x, x == 0, ~x.isfinite()))
-        return Count(x), *totals, Max(x), Min(x)
+        # A count is the cheapest thing to put in a column that nobody reads.
+        asked = [_REQUESTS.get(c, Count) if c in self._columns else Count for c in SUMS + PEAKS]
+        return tuple(ask(x) for ask in [*asked, *[Moments] * (MOMENTS in self._columns)])
 
 
 class GroupedStatistics(Accumulator):
@@ -52,27 +65,15 @@ class GroupedStatistics(Accumulator):
         super().__init__(**kwargs)
         self.statistics = list(statistics)
         self.labels = tuple(labels)
-        self._fused = [statistic for statistic in statistics if type(statistic) in FUSED]
-        self._plans = [StatisticPlan(one) for one in statistics if type(one) not in FUSED]
-        self._masked_summary = StatisticPlan(_Summary())
-        columns = summary_columns(self._fused)
-        self._summarize = Summarizer(columns)
-        self._group_indices: dict[tuple[int, ...], Tensor] = {}
         self._names: dict[Hashable, tuple[str, Bundle]] = {}
-        if self._fused:
-            # Named by what they hold, so that neither a checkpoint nor a MetricCollection gives
-            # them to a metric that needs other columns.
-            for key, bundle in (("summary_sums", _SUMS), ("summary_peaks", _PEAKS)):
-                self._make_state(key, bundle, len(labels), name="_".join([key, *columns]))
-        for plan in self._plans:
-            self._make_state(f"state_{plan.key}", plan.reduced, len(labels))
+        self._arrange()
 
     def update(self, pieces: Sequence[Piece], due: Tensor | None = None) -> None:
         """Add pieces of tensors. If `due` is a false tensor, the state stays as it is."""
         # The kernels check the others.
         require_memory([p.values for p in pieces if self._plans or p.mask is not None])
-        if self._fused:
-            self._add_summaries(pieces, due)
+        if self._summary.columns:
+            self._summarize_pieces(pieces, due)
         for piece in pieces if self._plans else ():
             for plan in self._plans:
                 self._add_piece(plan, piece, due)
@@ -82,22 +83,52 @@ class GroupedStatistics(Accumulator):
         """Whether `add_whole` can stand in for `update`."""
         return not self._plans
 
+    @property
+    def needs_only_summaries(self) -> bool:
+        """Whether `add_summaries` can stand in for `update`."""
+        return not self._plans and MOMENTS not in self._summary.columns
+
+    @property
+    def summary_columns(self) -> list[str]:
+        """The columns of the kernels' rows that it reads."""
+        return self._summary.columns
+
     def add_whole(
-        self, tensors: Sequence[Tensor], groups: tuple[int, ...], due: Tensor | None = None
+        self,
+        tensors: Sequence[Tensor],
+        groups: tuple[int, ...],
+        due: Tensor | None = None,
+        *,
+        since: Sequence[Tensor] | None = None,
     ) -> None:
-        """Add real tensors with no mask to the statistics that the kernels compute."""
-        if tensors and self._fused:
-            joined = groups.count(groups[0]) == len(groups)
-            self._merge_summaries(self._summarize(tensors, due, joined=joined), groups, due)
+        """Add real tensors with no mask, or their change `since` others, to the summary."""
+        if tensors and self._summary.columns:
+            self._summarize.add_to(
+                vars(self)[self._summary.name], tensors, groups, due, since=since
+            )
+
+    def add_summaries(
+        self, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
+    ) -> None:
+        """Add the kernels' rows, which have `summary_columns`. A group of -1 leaves its row out."""
+        if groups and self._summary.columns:
+            self._summarize.merge_into(vars(self)[self._summary.name], rows, groups, due)
 
     def take(self) -> Partials:
-        return self._partials(self._take_states())
+        summary = self._summary
+        states = self._take_states(but=summary.name)
+        if self._summary.columns:
+            states[summary.name] = self._summarize.take(vars(self)[summary.name])
+        return self._partials(states)
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         copy = unsynced_copy(self, {})
         # Other ranks may have rows and columns that this one lacks.
-        copy._names = {key: (f"merged_{n}", merged[key].merge) for n, key in enumerate(merged)}
-        vars(copy).update({name: merged[key].values for key, (name, _) in copy._names.items()})
+        own, names = vars(copy), {}
+        for number, (key, (merge, values, _)) in enumerate(merged.items()):
+            name = f"merged_{number}"
+            names[key], own[name] = (name, merge), values
+        own["_names"] = names
         return copy
 
     def reset_if(self, condition: Tensor) -> None:
@@ -110,40 +141,59 @@ class GroupedStatistics(Accumulator):
             remove_state(self, self._names.pop(key)[0])
 
     def has_data(self) -> Tensor:
-        counts = [
-            state.values[:, 0 if key == "summary_sums" else -1].sum()
-            for key, state in self._partials(vars(self)).items()
-            if key != "summary_peaks"
-        ]
+        counts = [self._state(key)[:, 0 if key == _SUMMARY else -1].sum() for key in self._names]
         return torch.stack(counts).sum() > 0
 
     def compute(self) -> Any:
         """Return each statistic's values by group, with the overall one under `None`."""
-        states = self._partials(vars(self))
         values: dict[str, dict[Label, float]] = {}
-        if self._fused:
-            totals, peaks = states["summary_sums"].values, states["summary_peaks"].values
-            if self.labels != (None,):  # The overall row comes first.
-                totals = torch.cat([_SUMS.fold(totals)[None], totals])
-                peaks = torch.cat([_PEAKS.fold(peaks)[None], peaks])
-            fields = summary_fields(totals, peaks)
-            labels = (None, *self.labels)
-            seen = [
-                index
-                for index, count in enumerate(fields["count"].tolist())
-                if count and (index == 0 or labels[index] is not None)
-            ]
-            for statistic in self._fused:
-                results: Any = statistic.finish(*(fields[name] for name in FUSED[type(statistic)]))
-                results = results.tolist()
-                values[statistic.name] = {labels[index]: results[index] for index in seen}
+        if self._summary.columns:
+            values = self._summary.finish(self._state(_SUMMARY).tolist(), self.labels)
+        if not self._plans:
+            return values
+        states = self._partials(vars(self))
         for plan in self._plans:
             values[plan.statistic.name] = _finish_plan(plan, states, self.labels)
         return {statistic.name: values[statistic.name] for statistic in self.statistics}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed = {"_cells": "_names", "_recipes": "_plans"}  # As 0.1.0 pickled them.
-        super().__setstate__({renamed.get(name, name): value for name, value in state.items()})
+        super().__setstate__(state)
+        if "_cells" in state:  # Pickled by 0.1.0, whose states were the summary's stored parts.
+            self._names = state["_cells"]
+            for name in ("_cells", "_recipes", "_fused", "_group_indices"):
+                del vars(self)[name]
+            held = {name: self._state(key) for key, (name, _) in self._names.items()}
+            for name, values in held.items():
+                self._device = values.device  # It may have been mapped to another.
+                if not name.startswith("open_"):
+                    remove_state(self, name)
+            self._names = {k: v for k, v in self._names.items() if isinstance(k, OpenSlices)}
+            self._arrange()
+            for name, values in self._from_stored(held).items():
+                setattr(self, name, values)
+
+    def _from_stored(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        """Put the summary together, if these states have stored parts of it."""
+        states = dict(states)
+        if parts := {n: places for n, places in self._stored_parts.items() if n in states}:
+            summary = self._summary.bundle.identity(len(self.labels), self.device)
+            for name, places in parts.items():
+                summary[:, places] = states.pop(name).to(summary)
+            states[self._summary.name] = summary
+        return states
+
+    def _arrange(self) -> None:
+        self._summary = Summary([each for each in self.statistics if type(each) in FUSED])
+        self._plans = [StatisticPlan(each) for each in self.statistics if type(each) not in FUSED]
+        self._stored_parts = self._summary.stored_parts()
+        self._masked_summary = StatisticPlan(_Summary(self._summary.columns))
+        self._summarize = Summarizer(self._summary.columns)
+        # torch.distributed.checkpoint wants an attribute for each key of a state_dict.
+        vars(self).update(dict.fromkeys(self._stored_parts))
+        if self._summary.columns:
+            self._make_state(_SUMMARY, self._summary.bundle, len(self.labels), self._summary.name)
+        for plan in self._plans:
+            self._make_state(f"state_{plan.key}", plan.reduced, len(self.labels))
 
     def _partials(self, states: Mapping[str, Tensor]) -> Partials:
         return {key: Partial(merge, states[name]) for key, (name, merge) in self._names.items()}
@@ -158,37 +208,13 @@ class GroupedStatistics(Accumulator):
     def _state(self, key: Hashable) -> Tensor:
         return vars(self)[self._names[key][0]]
 
-    def _add_summaries(self, pieces: Sequence[Piece], due: Tensor | None) -> None:
+    def _summarize_pieces(self, pieces: Sequence[Piece], due: Tensor | None) -> None:
         whole = [piece for piece in pieces if piece.mask is None]
         self.add_whole([p.values for p in whole], tuple([p.group for p in whole]), due)
         for piece in pieces if len(whole) < len(pieces) else ():
             if piece.mask is not None:
-                summary = self._reduce_elements(self._masked_summary, piece, 0)[:-1]
-                self._merge_summaries(summary[None], (piece.group,), due)
-
-    def _merge_summaries(self, rows: Tensor, groups: tuple[int, ...], due: Tensor | None) -> None:
-        totals, peaks = rows.to(self.device).tensor_split([len(SUMS)], -1)
-        if due is not None:
-            totals, peaks = torch.where(due, totals, 0.0), torch.where(due, peaks, -torch.inf)
-        all_totals, all_peaks = self._state("summary_sums"), self._state("summary_peaks")
-        if rows.shape[0] == 1:
-            if all_totals.shape[0] > 1:
-                all_totals, all_peaks = (s.narrow(0, groups[0], 1) for s in (all_totals, all_peaks))
-            all_totals.add_(totals)
-            torch.maximum(all_peaks, peaks, out=all_peaks)
-        else:
-            index = self._index_of(groups)
-            all_totals.index_add_(0, index, totals)
-            all_peaks.scatter_reduce_(0, index[:, None].expand_as(peaks), peaks, "amax")
-
-    def _index_of(self, groups: tuple[int, ...]) -> Tensor:
-        index = self._group_indices.get(groups)
-        if index is None or index.device != self.device:
-            if len(self._group_indices) >= 64:
-                self._group_indices.popitem()  # The oldest stay: a graph may have captured them.
-            index = torch.tensor(groups).to(self.device, non_blocking=True)
-            self._group_indices[groups] = index
-        return index
+                row = self._reduce_elements(self._masked_summary, piece, 0)[:-1]
+                self.add_summaries(row[None], (piece.group,), due)
 
     def _add_piece(self, plan: StatisticPlan, piece: Piece, due: Tensor | None) -> None:
         state = vars(self)[f"state_{plan.key}"][piece.group]

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 SAMPLE_SIZE = 4096
 
 Positions = Callable[[], Tensor]
+N = TypeVar("N", Tensor, float)
 
 
 class Reduction:
@@ -161,14 +162,14 @@ class Moments(Reduction):
         return torch.stack([total, joint_mean, *(power.sum(0) for power in powers)], -1)
 
     @staticmethod
-    def shifted(
-        count: Tensor, gap: Tensor, second: Tensor, third: Tensor, fourth: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def shifted(count: N, gap: N, second: N, third: N, fourth: N) -> tuple[N, N, N]:
         """Turn sums of powers about the mean into those about a point that is `gap` below it."""
+        square = gap * gap  # A float's ** raises where it overflows.
+        own = count * square
         return (
-            second + count * gap**2,
-            third + 3 * gap * second + count * gap**3,
-            fourth + 4 * gap * third + 6 * gap**2 * second + count * gap**4,
+            second + own,
+            third + gap * (3 * second + own),
+            fourth + 4 * gap * third + square * (6 * second + own),
         )
 
     @staticmethod
@@ -266,17 +267,26 @@ class Bundle:
         return folded[0] if len(folded) == 1 else torch.cat(folded, -1)
 
     def split(self, state: Tensor) -> Iterable[tuple[type[Reduction], Tensor]]:
-        """Part the fields by how they merge. If all merge alike and singly, any shape will do."""
-        if len({kind.fold for kind in self.kinds}) == 1 and len(self.kinds[0].identity) == 1:
-            return [(self.kinds[0], state)]
-        return self._by_kind(state)
+        """Part the fields by how they merge. If all merge alike, any shape will do."""
+        kinds, widths = _merging_runs(self)
+        return zip(kinds, [state] if len(kinds) == 1 else state.split(widths, -1), strict=True)
 
     def results(self, state: Tensor) -> list[Any]:
-        return [kind.result(part) for kind, part in self._by_kind(state)]
+        parts = state.split([len(kind.identity) for kind in self.kinds], -1)
+        return [kind.result(part) for kind, part in zip(self.kinds, parts, strict=True)]
 
-    def _by_kind(self, state: Tensor) -> Iterable[tuple[type[Reduction], Tensor]]:
-        widths = [len(kind.identity) for kind in self.kinds]
-        return zip(self.kinds, state.split(widths, -1), strict=True)
+
+@functools.cache
+def _merging_runs(bundle: Bundle) -> tuple[list[type[Reduction]], list[int]]:
+    """Sums or maxima that lie side by side merge in one operation."""
+    kinds: list[type[Reduction]] = []
+    widths: list[int] = []
+    for kind in bundle.kinds:
+        if not (kinds and kind.fold is kinds[-1].fold and kind.fold in (Sum.fold, Max.fold)):
+            kinds.append(kind)
+            widths.append(0)
+        widths[-1] += len(kind.identity)
+    return kinds, widths
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -53,13 +53,26 @@ class TensorStatistics(GroupedStatistics, GrowingMetric):
             for name, values in super().compute().items()
         }
 
-    # The state of columns is made by the first update, which gives their number.
+    def state_dict(  # type: ignore[override]
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """The keys are those of 0.1.0: a distributed checkpoint loads only the keys found here."""
+        stored = super().state_dict(destination, prefix, keep_vars)
+        if (summary := stored.pop(prefix + self._summary.name, None)) is not None:
+            stored.update(
+                {prefix + name: summary[:, at] for name, at in self._stored_parts.items()}
+            )
+        return stored
 
-    def make_room_for(self, names: Iterable[str]) -> None:
-        self._add_columns([int(n.rpartition("_")[2]) for n in names if n.startswith("open_")])
+    def fit_states(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        # The state of columns is made by the first update, which gives their number.
+        self._add_columns([int(n.rpartition("_")[2]) for n in states if n.startswith("open_")])
+        return self._from_stored(states)
 
     def _check_mergeable(self, state: dict[str, Any]) -> None:
         fixed = [name for key, (name, _) in self._names.items() if not isinstance(key, OpenSlices)]
+        if self._summary.name not in state:
+            fixed = [name for name in (*fixed, *self._stored_parts) if name != self._summary.name]
         if not all(name in state for name in fixed):
             raise ValueError(
                 "This state comes from a metric with other statistics, and cannot be merged. Give "

@@ -219,7 +219,7 @@ def _copy(state: Any) -> Any:
 
 def _install(metric: Metric, state: MetricState) -> None:
     if isinstance(metric, compat.GrowingMetric):
-        metric.make_room_for(state)
+        state = metric.fit_states(state)
     fresh = {name: default for name, default in _own_defaults(metric).items() if name not in state}
     vars(metric).update(_moved(fresh, metric.device))
     compat.forget_result(metric)
@@ -232,7 +232,7 @@ def _moved(state: MetricState, device: torch.device) -> MetricState:
 
 def _merged(metric: Metric, first: MetricState, second: MetricState) -> MetricState:
     if isinstance(metric, compat.GrowingMetric):
-        metric.make_room_for(first | second)
+        first, second = metric.fit_states(first), metric.fit_states(second)
     if _is_blank(metric, first):
         return second
     if _is_blank(metric, second):

@@ -35,38 +35,30 @@ class DeviceKernels:
         scale: Tensor | None,
         moments: bool,
     ) -> Tensor:
-        require_memory(tensors)
-        # Scratch made in inference mode could not be written to outside it.
-        with torch.inference_mode(False), torch.no_grad():
-            fused = self._fused_for(due)
-            if fused is None and scale is None and not moments and self._is_eager(due):
-                fused = self._loaded
-            if fused is None:
-                return self._by_torch(tensors, joined, scale, moments)
-            spans, others = find_spans(tensors)
-            if len(others) == len(tensors):
-                return self._by_torch(tensors, joined, scale, moments)
-            if hasattr(fused, "summarize"):
-                summary = fused.summarize(
-                    spans, self._here(due), joined=joined, scale=self._here(scale), moments=moments
-                )
-            else:
-                summary = fused(spans, self._here(due), joined)  # type: ignore[operator]
-            if scale is not None:
-                increment_version(tensors)
-            if others:
-                rest = [tensors[position] for position in others]
-                rows = self._by_torch(rest, joined, scale, moments)
-                if joined:
-                    return join_rows(torch.cat([summary, rows]))
-                foreach_copy_([summary[position] for position in others], rows.unbind())
-            return summary
+        fused = self._fused_for(due)
+        spans, others = find_spans(tensors) if fused else (None, range(len(tensors)))
+        if fused is None or spans is None or len(others) == len(tensors):
+            require_memory(tensors)
+            return self._by_torch(tensors, joined, scale, moments)
+        if rest := [tensors[position] for position in others]:
+            require_memory(rest)
+        summary = fused.summarize(
+            spans, self._here(due), joined=joined, scale=self._here(scale), moments=moments
+        )
+        if scale is not None:
+            increment_version(tensors)
+        if rest:
+            rows = self._by_torch(rest, joined, scale, moments)
+            if joined:
+                return join_rows(torch.cat([summary, rows]))
+            foreach_copy_([summary[position] for position in others], rows.unbind())
+        return summary
 
     def summarize_changes(
         self, tensors: Sequence[Tensor], since: Sequence[Tensor], moments: bool
     ) -> Tensor:
         require_memory([*tensors, *since])
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.no_grad():
             return self._portable.summarize_changes(tensors, since, moments)
 
     def try_add_to(
@@ -88,14 +80,13 @@ class DeviceKernels:
                 return False
             if not all(map(lie_alike, tensors, since)):
                 return False
-        with torch.inference_mode(False):
-            fused.add_to(state, spans, groups, self._here(due), since=earlier)
+        fused.add_to(state, spans, groups, self._here(due), since=earlier)
         return True
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None
     ) -> None:
-        if fused := self._fused_for(due):
+        if (fused := self._fused_for(due)) and type(rows) is Tensor:
             fused.merge_into(state, rows, groups, self._here(due))
         else:
             merge_rows(state, rows, groups, self._here(due), self._cached_owners)
@@ -108,25 +99,22 @@ class DeviceKernels:
         return copy
 
     @cached_property
-    def _loaded(self) -> FusedKernel | None:
-        return load_fused_kernel(self._name, self._device) if self._name else None
+    def _fused(self) -> FusedKernel | None:
+        return load_fused_kernel(self._name, self._device, self._wanted) if self._name else None
 
     @cached_property
     def _portable(self) -> PortableKernel:
         return PortableKernel(self._device, self._wanted)
 
     def _fused_for(self, due: Tensor | None) -> FusedKernel | None:
-        return self._loaded if self._is_eager(due) and hasattr(self._loaded, "add_to") else None
-
-    def _is_eager(self, due: Tensor | None) -> bool:
         """Whatever records a CPU's work sees torch operations only, and would miss a fused pass."""
         is_captured = due is not None and self._name == "numba"
-        return not (self._on_cpu and (count_dispatch_modes() > 0 or is_captured))
+        return None if self._on_cpu and (is_captured or count_dispatch_modes()) else self._fused
 
     def _all_spans(self, tensors: Sequence[Tensor]) -> Spans | None:
-        if any(tensor.device != self._device for tensor in tensors):
-            return None
-        require_memory(tensors)
+        for tensor in tensors:
+            if tensor.device != self._device:
+                return None
         spans, others = find_spans(tensors)
         return None if others else spans
 
@@ -137,7 +125,8 @@ class DeviceKernels:
             may_read = self._on_cpu and scale.is_cpu and not count_dispatch_modes()
             if not (may_read and scale.item() == 1):
                 multiply(tensors, scale)
-        return self._portable.summarize(tensors, joined, moments)
+        with torch.no_grad():
+            return self._portable.summarize(tensors, joined, moments)
 
     def _here(self, scalar: Tensor | None) -> Tensor | None:
         if scalar is None or scalar.device == self._device:

@@ -1,17 +1,14 @@
 """Where tensors' elements lie in memory, and walking them in that order."""
 
 from collections.abc import Iterator, Sequence
-from itertools import filterfalse
-from operator import attrgetter
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 # The formats that fused kernels read, by the codes that they branch on.
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
-
-_dtype_of = attrgetter("dtype")
+_FORMATS_AND_SIZES = {dtype: (form, dtype.itemsize) for dtype, form in FORMATS.items()}
 
 
 class Spans(NamedTuple):
@@ -23,40 +20,33 @@ class Spans(NamedTuple):
 
 
 def find_spans(tensors: Sequence[Tensor]) -> tuple[Spans, list[int]]:
-    """Return the tensors' spans, and the positions of those that have none and are left empty."""
-    if spans := _usual_spans(tensors):
-        return spans, []
-    found = list(map(_span, tensors))
-    addresses, counts, formats = zip(*(span or (0, 0, 0) for span in found), strict=True)
-    others = [position for position, span in enumerate(found) if span is None]
-    return Spans(list(addresses), list(counts), list(formats)), others
+    """Return the tensors' spans, and the positions of those that have none and are left empty.
 
-
-def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
-    """Settle the usual tensors with no Python for each, which costs as much as reading one."""
-    if not all(map(owns_its_values, set(map(type, tensors)))):
-        return None
-    try:
-        addresses = list(map(Tensor.data_ptr, tensors))
-    except RuntimeError:  # One is sparse.
-        return None
-    formats = list(map(FORMATS.get, map(_dtype_of, tensors)))
-    held = all(addresses) and None not in set(formats) and not any(map(Tensor.is_neg, tensors))
-    if held and all(map(is_dense, filterfalse(Tensor.is_contiguous, tensors))):
-        return Spans(addresses, list(map(Tensor.numel, tensors)), cast(list[int], formats))
-    return None
-
-
-def _span(tensor: Tensor) -> tuple[int, int, int] | None:
-    if tensor.layout is not torch.strided or tensor.dtype not in FORMATS:
-        return None
-    if not owns_its_values(type(tensor)):
-        return None
-    address, count = tensor.data_ptr(), tensor.numel()
-    # Lazy zeros and lazy negations do not hold their values in memory.
-    if (count and not address) or tensor.is_neg() or not is_dense(tensor):
-        return None
-    return address, count, FORMATS[tensor.dtype]
+    A tensor with a span has all its memory. This costs more than to read a small one, so it asks
+    each question once, and calls no Python for the usual tensor.
+    """
+    addresses: list[int] = []
+    counts, formats, others = [], [], []
+    for tensor in tensors:
+        try:
+            form, size = _FORMATS_AND_SIZES[tensor.dtype]
+            address, count = tensor.data_ptr(), tensor.numel()
+            has_span = not count or (
+                (type(tensor) is Tensor or owns_its_values(type(tensor)))
+                and address  # Lazy zeros and lazy negations do not hold their values in memory.
+                and not tensor.is_neg()
+                and (tensor.is_contiguous() or is_dense(tensor))
+                and (tensor.storage_offset() + count) * size <= tensor.untyped_storage().nbytes()
+            )
+        except (KeyError, RuntimeError):  # It has another dtype, or is sparse.
+            has_span = False
+        if not has_span:
+            others.append(len(addresses))
+            address = count = form = 0
+        addresses.append(address)
+        counts.append(count)
+        formats.append(form)
+    return Spans(addresses, counts, formats), others
 
 
 def owns_its_values(kind: type[Tensor]) -> bool:

@@ -5,17 +5,18 @@ and do not survive a fork.
 """
 
 import os
+from array import array
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stepwatch.metrics.kernels import numba_loops
-from stepwatch.metrics.kernels.columns import COLUMNS
+from stepwatch.metrics.kernels.columns import SUMS, row_width
 from stepwatch.metrics.kernels.memory import Spans
 
 # Waking a thread for fewer elements than this costs more than it saves.
@@ -31,23 +32,86 @@ def _pool(process: int) -> ThreadPoolExecutor:
 class NumbaKernel:
     """Summarizes spans of CPU memory on at most `torch.get_num_threads()` threads."""
 
-    def __call__(self, spans: Spans, due: Tensor | None = None, joined: bool = False) -> Tensor:
-        table = np.fromiter(chain(*spans), np.int64).reshape(len(spans), -1)
-        pieces = numba_loops.cut(table)
-        rows = np.empty((len(pieces), COLUMNS))
-        work = pieces, rows, np.zeros(1, np.int64)
-        threads = min(torch.get_num_threads(), int(table[1].sum()) // _ELEMENTS_PER_THREAD)
+    def __init__(self, wanted: Collection[str] = SUMS) -> None:
+        self._absolute = "abs_sum" in wanted  # the one column whose cost shows
+
+    def summarize(
+        self,
+        spans: Spans,
+        due: Tensor | None = None,
+        *,
+        joined: bool = False,
+        scale: Tensor | None = None,
+        moments: bool = False,
+    ) -> Tensor:
+        count, width = len(spans.counts), row_width(moments)
+        size = 1 if joined else count
+        summary = torch.from_numpy(np.empty((size, width)))
+        numba_loops.clear(summary.data_ptr(), size, width)
+        factor = 1.0 if scale is None else scale.item()
+        if due is None or due or factor != 1:
+            self._read(summary, width, spans, [0] * count if joined else range(count), factor, None)
+        return summary
+
+    def add_to(
+        self,
+        state: Tensor,
+        spans: Spans,
+        groups: tuple[int, ...],
+        due: Tensor | None = None,
+        *,
+        since: Spans | None = None,
+    ) -> None:
+        if due is None or due:
+            self._read(state, state.shape[1], spans, groups, 1.0, since)
+
+    def merge_into(
+        self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
+    ) -> None:
+        if due is None or due:
+            table = array("q", groups)
+            numba_loops.merge(
+                state.data_ptr(), rows.data_ptr(), *table.buffer_info(), rows.shape[1]
+            )
+
+    def take(self, state: Tensor) -> Tensor:
+        copy = state.clone()
+        numba_loops.clear(state.data_ptr(), *state.shape)
+        return copy
+
+    def _read(
+        self,
+        state: Tensor,
+        width: int,
+        spans: Spans,
+        groups: Sequence[int],
+        scale: float,
+        since: Spans | None,
+    ) -> None:
+        addresses, counts, formats = spans
+        count, elements = len(counts), sum(counts)
+        earlier = since.addresses if since else [0] * count
+        table = array("q", [0, 0, *addresses, *counts, *formats, *groups, *earlier])
+        room = count + elements // numba_loops.PIECE
+        work = np.empty(room * (width + 1))
+        job = (
+            table.buffer_info()[0],
+            count,
+            state.data_ptr(),
+            width,
+            scale,
+            self._absolute,
+            work,
+            room,
+        )
         helpers = []
         try:
-            for _ in range(threads - 1):
+            for _ in range(1, min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)):
                 with suppress(RuntimeError):  # no thread to be had, as at the interpreter's exit
-                    helpers.append(_pool(os.getpid()).submit(numba_loops.read_pieces, *work))
-            numba_loops.read_pieces(*work)
+                    helpers.append(_pool(os.getpid()).submit(numba_loops.read, *job))
+            numba_loops.read(*job)
         finally:
             # Also on Ctrl-C: the tensors must outlive every read of their memory.
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()
-        summary = np.empty((1 if joined else len(spans.counts), COLUMNS))
-        numba_loops.merge(pieces, rows, summary)
-        return torch.from_numpy(summary)

@@ -1,9 +1,10 @@
 """The compiled loops of the CPU kernel.
 
 numba renews its cache only when this file changes, so nothing here is imported from another.
+Arguments are plain addresses, which cost less to pass than a small tensor does to read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
@@ -16,80 +17,137 @@ from numba.core import cgutils
 # To mypy an intrinsic would keep its first argument, which numba supplies.
 intrinsic: Any = extending.intrinsic
 
-_PIECE = 2**18  # elements that one thread takes at a time, at most
+PIECE = 2**18  # elements that one thread takes at a time, at most
+_BLOCK = 2**12  # elements that stay in the cache for a second look
 _FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64 = range(4)
 _SIZES = (4, 2, 2, 8)  # of an element in each format
 _LANES = 8  # More would not fit AVX2's registers.
 _READ_AHEAD = 2048  # bytes
+_COLUMNS = 8  # before the moments
 
 
 def _compiled(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
     def compile_now(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
-            return numba.njit(signature, nogil=True, cache=True)(function)
+            return numba.njit(signature, cache=True, **options)(function)
         except Exception:  # The cache is unwritable or damaged. Any other fault comes again.
-            return numba.njit(signature, nogil=True)(function)
+            return numba.njit(signature, **options)(function)
 
     return compile_now
 
 
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
+def _pointer_to(element: Any) -> Any:
+    pointer = types.CPointer(element)
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
 
-    return types.voidptr(types.int64), generate
+    return intrinsic(lambda _, address: (pointer(types.int64), generate))
+
+
+_floats, _integers = _pointer_to(types.float64), _pointer_to(types.int64)
 
 
 @intrinsic
-def _fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
+def _fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(counter)(context, builder, arguments[0])
-        return builder.atomic_rmw("add", array.data, arguments[1], "monotonic")
+        address, amount = arguments
+        counter = builder.inttoptr(address, amount.type.as_pointer())
+        return builder.atomic_rmw("add", counter, amount, "acq_rel")
 
-    return types.int64(counter, types.int64), generate
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def _stack_memory(_: Any) -> Any:
+    """Return the addresses of room for one row, and for one block of float64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        rooms = (cgutils.alloca_once(builder, ir.DoubleType(), size) for size in (16, _BLOCK))
+        addresses = [builder.ptrtoint(room, ir.IntType(64)) for room in rooms]
+        return context.make_tuple(builder, signature.return_type, addresses)
+
+    return types.UniTuple(types.int64, 2)(), generate
 
 
 class _Vectors:
-    """Emits LLVM's instructions for vectors of so many lanes."""
+    """Emits LLVM's instructions for vectors of so many lanes, which are stored in one format.
 
-    def __init__(self, builder: Any, lanes: int) -> None:
-        self.emit = builder
+    Half precision is converted by hand, because LLVM needs a runtime library for it on some CPUs.
+    """
+
+    def __init__(self, builder: Any, lanes: int, form: int) -> None:
+        self.emit, self._lanes, self._form = builder, lanes, form
         self.int16, self.int32 = (ir.VectorType(ir.IntType(bits), lanes) for bits in (16, 32))
         self.float32 = ir.VectorType(ir.FloatType(), lanes)
         self.float64 = ir.VectorType(ir.DoubleType(), lanes)
-        self._suffix = f"v{lanes}f64"
+        self.exact = self.float64 if form == _FLOAT64 else self.float32
+        self._stored = self.int16 if form in (_BFLOAT16, _FLOAT16) else self.exact
 
-    def load(self, address: Any, form: int) -> Any:
+    def at(self, start: Any, index: Any, size: int = 0) -> Any:
+        """Return the address of an element, which has the format's size unless told."""
+        return self.emit.add(start, self.emit.mul(index, index.type(size or _SIZES[self._form])))
+
+    def load(self, address: Any) -> Any:
         """Return the values at `address`, as float32 unless they are float64."""
-        stored = {_FLOAT32: self.float32, _FLOAT64: self.float64}.get(form, self.int16)
-        values = self.emit.load(self.emit.inttoptr(address, stored.as_pointer()), align=1)
-        if stored is not self.int16:
-            return values
-        bits = self.emit.zext(values, self.int32)
-        bits = self.emit.shl(bits, self.int32(16)) if form == _BFLOAT16 else self._widen_half(bits)
-        return self.emit.bitcast(bits, self.float32)
+        pointer = self.emit.inttoptr(address, self._stored.as_pointer())
+        return self._decode(self.emit.load(pointer, align=1))
+
+    def store(self, stored: Any, address: Any) -> None:
+        self.emit.store(stored, self.emit.inttoptr(address, stored.type.as_pointer()), align=1)
+
+    def round_and_store(self, values: Any, address: Any) -> Any:
+        """Round to the nearest value of the format, or the even one, and return what was stored."""
+        if self._stored is self.int16:
+            narrow = self._narrow_bfloat if self._form == _BFLOAT16 else self._narrow_half
+            values = self.emit.trunc(narrow(values), self.int16)
+        self.store(values, address)
+        return self._decode(values)
 
     def wide(self, values: Any) -> Any:
         if values.type == self.int32:
             return self.emit.sitofp(values, self.float64)
         return self.emit.fpext(values, self.float64)
 
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        """Call an intrinsic that takes a float64 vector."""
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        intrinsic = f"llvm.{name}.{self._suffix}"
-        function = cgutils.get_or_insert_function(self.emit.module, signature, intrinsic)
-        return self.emit.call(function, arguments, fastmath=("reassoc",))
+    def repeat(self, scalar: Any) -> Any:
+        single = self.emit.insert_element(self.float64(None), scalar, ir.IntType(32)(0))
+        return self.emit.shuffle_vector(single, single, self.int32(0))
+
+    def count(self, total: Any, flags: Any) -> Any:
+        return self.emit.add(total, self.emit.zext(flags, self.int32))
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Call an intrinsic that makes a float64 vector from others."""
+        return self._call(name, self.float64, arguments)
+
+    def reduce(self, name: str, values: Any) -> Any:
+        scalar = ir.DoubleType()
+        start = [scalar(0.0)] if name == "fadd" else []
+        return self._call(f"vector.reduce.{name}", scalar, [*start, self.wide(values)], "reassoc")
 
     def prefetch(self, address: Any) -> None:
-        pointer, flag = self.emit.inttoptr(address, cgutils.voidptr_t), ir.IntType(32)
+        ahead, flag = self.emit.add(address, address.type(_READ_AHEAD)), ir.IntType(32)
+        pointer = self.emit.inttoptr(ahead, cgutils.voidptr_t)
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
         function = self.emit.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
         self.emit.call(function, [pointer, flag(0), flag(3), flag(1)])  # data, to read soon
 
+    def _call(self, name: str, result: Any, arguments: Sequence[Any], *flags: str) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        intrinsic = f"llvm.{name}.v{self._lanes}f64"
+        function = cgutils.get_or_insert_function(self.emit.module, signature, intrinsic)
+        return self.emit.call(function, arguments, fastmath=flags)
+
+    def _decode(self, stored: Any) -> Any:
+        if self._stored is not self.int16:
+            return stored
+        emit, bits = self.emit, self.emit.zext(stored, self.int32)
+        bits = emit.shl(bits, self.int32(16)) if self._form == _BFLOAT16 else self._widen_half(bits)
+        return emit.bitcast(bits, self.float32)
+
     def _widen_half(self, bits: Any) -> Any:
-        # By hand, because LLVM's conversion needs a runtime library on CPUs with no instruction.
         emit, number = self.emit, self.int32
         magnitude = emit.and_(bits, number(0x7FFF))
         sign = emit.shl(emit.xor(bits, magnitude), number(16))
@@ -100,128 +158,246 @@ class _Vectors:
         is_tiny = emit.icmp_signed("<", magnitude, number(0x400))
         return emit.or_(emit.select(is_tiny, emit.bitcast(tiny, number), normal), sign)
 
+    def _narrow_bfloat(self, values: Any) -> Any:
+        rounded = self._drop_bits(self.emit.bitcast(values, self.int32), 16)
+        return self._unless_nan(values, rounded, 0x7FC0)
 
-def _scanner(form: int, lanes: int) -> Any:
-    """Make `scan(address, vectors)`: their sum, absolute sum, square sum, zeros, max and min.
+    def _narrow_half(self, values: Any) -> Any:
+        emit, number = self.emit, self.int32
+        bits = emit.bitcast(values, number)
+        magnitude = emit.and_(bits, number(0x7FFFFFFF))
+        sign = emit.lshr(emit.xor(bits, magnitude), number(16))
+        normal = self._drop_bits(emit.sub(magnitude, number(112 << 23)), 13)
+        normal = emit.select(emit.icmp_signed("<", normal, number(0x7C00)), normal, number(0x7C00))
+        # The last bit of 0.5 is worth the smallest half, so this addition does the rounding.
+        tiny = emit.fadd(emit.bitcast(magnitude, self.float32), self.float32(0.5))
+        tiny = emit.sub(emit.bitcast(tiny, number), number(126 << 23))
+        rounded = emit.select(emit.icmp_signed("<", magnitude, number(113 << 23)), tiny, normal)
+        return emit.or_(self._unless_nan(values, rounded, 0x7E00), sign)
 
-    The extremes are void after a NaN. The vectors are spelt out because LLVM would choose four
-    lanes on AVX2, and then each addition waits for the last, at half the speed of the memory.
+    def _drop_bits(self, bits: Any, count: int) -> Any:
+        emit, number = self.emit, self.int32
+        odd = emit.and_(emit.lshr(bits, number(count)), number(1))
+        return emit.lshr(emit.add(emit.add(bits, number(2 ** (count - 1) - 1)), odd), number(count))
+
+    def _unless_nan(self, values: Any, bits: Any, nan: int) -> Any:
+        return self.emit.select(self.emit.fcmp_ordered("==", values, values), bits, self.int32(nan))
+
+
+def _vector_loop(arguments: Sequence[Any], *totals: tuple[str, float, str]) -> Any:
+    """Make `loop(form, address, count, *arguments)` of a step that updates `totals`.
+
+    Each total is a type of `_Vectors`, a start and a reduction. The vectors are spelt out because
+    LLVM would choose four lanes on AVX2, and then each addition waits for the last, at half the
+    speed of the memory.
     """
 
-    def generate(context: Any, emit: Any, signature: Any, arguments: Any) -> Any:
-        start, count = arguments
-        vectors, word = _Vectors(emit, lanes), start.type
-        narrow, wide = vectors.float64 if form == _FLOAT64 else vectors.float32, vectors.float64
-        starts = wide(0.0), wide(0.0), wide(0.0), vectors.int32(0), narrow(-inf), narrow(inf)
-        slots = [cgutils.alloca_once_value(emit, value) for value in starts]
-        with cgutils.for_range(emit, count) as loop:
-            address = emit.add(start, emit.mul(loop.index, word(lanes * _SIZES[form])))
-            vectors.prefetch(emit.add(address, word(_READ_AHEAD)))
-            x = vectors.load(address, form)
-            wide_x = vectors.wide(x)
-            total, absolute, squares, zeros, high, low = map(emit.load, slots)
-            updated = (
-                emit.fadd(total, wide_x),
-                emit.fadd(absolute, vectors.call("fabs", wide, wide_x)),
-                vectors.call("fmuladd", wide, wide_x, wide_x, squares),
-                emit.add(zeros, emit.zext(emit.fcmp_ordered("==", x, narrow(0.0)), vectors.int32)),
-                emit.select(emit.fcmp_ordered(">", high, x), high, x),
-                emit.select(emit.fcmp_ordered("<", low, x), low, x),
-            )
-            for value, slot in zip(updated, slots, strict=True):
-                emit.store(value, slot)
-        *sums, high, low = (vectors.wide(emit.load(slot)) for slot in slots)
-        scalar = ir.DoubleType()
-        results = [
-            *(vectors.call("vector.reduce.fadd", scalar, scalar(0.0), each) for each in sums),
-            vectors.call("vector.reduce.fmax", scalar, high),
-            vectors.call("vector.reduce.fmin", scalar, low),
-        ]
-        return context.make_tuple(emit, signature.return_type, results)
+    def run(vectors: _Vectors, step: Any, first: Any, stop: Any, *given: Any) -> list[Any]:
+        emit = vectors.emit
+        starts = (getattr(vectors, kind)(start) for kind, start, _ in totals)
+        slots = [cgutils.alloca_once_value(emit, start) for start in starts]
+        stride = first.type(vectors.float64.count)
+        with cgutils.for_range_slice(emit, first, stop, stride) as (index, _):
+            step(vectors, index, slots, *given)
+        return [vectors.reduce(t[2], emit.load(s)) for t, s in zip(totals, slots, strict=True)]
 
-    def scan(_: Any, address: Any, vectors: Any) -> Any:
-        return types.UniTuple(types.float64, 6)(types.int64, types.int64), generate
+    def make(step: Any) -> Any:
+        def generate(context: Any, emit: Any, signature: Any, values: Any) -> Any:
+            form, address, count, *rest = cgutils.unpack_tuple(emit, values[0])
+            whole = emit.and_(count, count.type(-_LANES))
+            results = [cgutils.alloca_once(emit, ir.DoubleType()) for _ in totals]
+            for code in range(len(_SIZES)):
+                with emit.if_then(emit.icmp_signed("==", form, form.type(code))):
+                    most, left = (
+                        run(_Vectors(emit, lanes, code), step, first, stop, address, *rest)
+                        for lanes, first, stop in (
+                            (_LANES, count.type(0), whole),
+                            (1, whole, count),
+                        )
+                    )
+                    for (*_, name), a, b, result in zip(totals, most, left, results, strict=True):
+                        emit.store(_combine(emit, name, a, b), result)
+            return context.make_tuple(emit, signature.return_type, list(map(emit.load, results)))
 
-    return intrinsic(scan)
+        given = types.StarArgTuple([types.int64] * 3 + [*arguments])
+        signature = types.Tuple([types.float64] * len(totals))(given)
+        return intrinsic(lambda _, *values: (signature, generate))
+
+    return make
 
 
-def _reader(form: int, bits: Any, exponent: int) -> Any:
-    """Make the loop that fills a row from a piece in one format, whose `exponent` is a mask."""
-    scan, scan_singly, size = _scanner(form, _LANES), _scanner(form, 1), _SIZES[form]
-
-    @numba.njit
-    def read(address: int, count: int, row: Any) -> None:
-        left = count % _LANES
-        most = scan(address, count // _LANES)
-        rest = scan_singly(address + (count - left) * size, left)
-        row[0] = count
-        for column in range(4):
-            row[1 + column] = most[column] + rest[column]
-        row[5], row[6], row[7] = 0, max(most[4], rest[4]), -min(most[5], rest[5])
-        if not np.isfinite(row[2]):  # rare, so the scan does not pay for it
-            stored, nonfinite = numba.carray(_pointer(address), count, bits), 0
-            for i in range(count):
-                nonfinite += stored[i] & exponent == exponent
-            row[5] = nonfinite
-            if np.isnan(row[2]):
-                row[6] = row[7] = np.nan
-
-    return read
+def _combine(emit: Any, reduction: str, a: Any, b: Any) -> Any:
+    if reduction == "fadd":
+        return emit.fadd(a, b)
+    return emit.select(emit.fcmp_ordered(">" if reduction == "fmax" else "<", a, b), a, b)
 
 
-_read_float32 = _reader(_FLOAT32, np.int32, 0xFF << 23)
-_read_bfloat16 = _reader(_BFLOAT16, np.int16, 0xFF << 7)
-_read_float16 = _reader(_FLOAT16, np.int16, 0x1F << 10)
-_read_float64 = _reader(_FLOAT64, np.int64, 0x7FF << 52)
+def _update(emit: Any, slot: Any, change: Callable[..., Any], *arguments: Any) -> None:
+    emit.store(change(emit.load(slot), *arguments), slot)
 
 
-@_compiled("int64[:, ::1](int64[:, ::1])")
-def cut(spans: Any) -> Any:
-    """Cut spans into pieces, each a row of: its span, address, count and format."""
-    total = 0
-    for span in range(spans.shape[1]):
-        total += (spans[1, span] + _PIECE - 1) // _PIECE
-    pieces = np.empty((total, 4), np.int64)
-    piece = 0
-    for span in range(spans.shape[1]):
-        address, count, form = spans[0, span], spans[1, span], spans[2, span]
-        for start in range(0, count, _PIECE):
-            pieces[piece, 0], pieces[piece, 1] = span, address + start * _SIZES[form]
-            pieces[piece, 2], pieces[piece, 3] = min(_PIECE, count - start), form
+def _add_product(vectors: _Vectors, slot: Any, a: Any, b: Any) -> None:
+    vectors.emit.store(vectors.call("fmuladd", a, b, vectors.emit.load(slot)), slot)
+
+
+_SUM, _TALLY = ("float64", 0.0, "fadd"), ("int32", 0, "fadd")
+_HIGH, _LOW = ("exact", -inf, "fmax"), ("exact", inf, "fmin")
+
+
+def _scanner(scaling: bool, absolute: bool) -> Any:
+    """Make the loop for the sum, absolute sum, square sum, zeros, and extremes, void after NaN."""
+
+    @_vector_loop([types.float64], _SUM, _SUM, _SUM, _TALLY, _HIGH, _LOW)
+    def scan(vectors: _Vectors, index: Any, slots: Any, start: Any, scale: Any) -> None:
+        emit, address = vectors.emit, vectors.at(start, index)
+        total, magnitudes, squares, zeros, high, low = slots
+        vectors.prefetch(address)
+        x = vectors.load(address)
+        if scaling:
+            factor = emit.fptrunc(vectors.repeat(scale), vectors.exact)
+            x = vectors.round_and_store(emit.fmul(x, factor), address)
+        wide = vectors.wide(x)
+        _update(emit, total, emit.fadd, wide)
+        if absolute:
+            _update(emit, magnitudes, emit.fadd, vectors.call("fabs", wide))
+        _add_product(vectors, squares, wide, wide)
+        _update(emit, zeros, vectors.count, emit.fcmp_ordered("==", x, x.type(0.0)))
+        _update(emit, high, lambda old: _combine(emit, "fmax", old, x))
+        _update(emit, low, lambda old: _combine(emit, "fmin", old, x))
+
+    return scan
+
+
+_scale_and_scan = _scanner(scaling=True, absolute=True)
+_scan = _scanner(scaling=False, absolute=True)
+_scan_without_absolute = _scanner(scaling=False, absolute=False)
+
+
+@_vector_loop([], _TALLY)
+def _count_finite(vectors: _Vectors, index: Any, slots: Any, start: Any) -> None:
+    emit, x = vectors.emit, vectors.load(vectors.at(start, index))
+    _update(emit, slots[0], vectors.count, emit.fcmp_ordered("==", emit.fsub(x, x), x.type(0.0)))
+
+
+@_vector_loop([types.float64], _SUM, _SUM, _SUM, _SUM)
+def _sum_powers(vectors: _Vectors, index: Any, slots: Any, start: Any, centre: Any) -> None:
+    """Sum the first four powers of the distances from `centre`."""
+    emit, address = vectors.emit, vectors.at(start, index)
+    vectors.prefetch(vectors.at(address, index.type(_BLOCK)))  # The memory would be idle.
+    gap = emit.fsub(vectors.wide(vectors.load(address)), vectors.repeat(centre))
+    square = emit.fmul(gap, gap)
+    _update(emit, slots[0], emit.fadd, gap)
+    _update(emit, slots[1], emit.fadd, square)
+    _add_product(vectors, slots[2], square, gap)
+    _add_product(vectors, slots[3], square, square)
+
+
+@_vector_loop([types.int64, types.int64])
+def _subtract(vectors: _Vectors, index: Any, _: Any, start: Any, earlier: Any, out: Any) -> None:
+    """Write the differences to `out`, as float64."""
+    addresses = vectors.at(start, index), vectors.at(earlier, index)
+    for address in addresses:
+        vectors.prefetch(address)
+    new, old = (vectors.wide(vectors.load(address)) for address in addresses)
+    vectors.store(vectors.emit.fsub(new, old), vectors.at(out, index, _SIZES[_FLOAT64]))
+
+
+@_compiled("void(int64, int64, int64)")
+def clear(address: int, count: int, width: int) -> None:
+    """Make so many rows empty."""
+    cells = _floats(address)
+    for cell in range(count * width):
+        cells[cell] = -inf if 6 <= cell % width < _COLUMNS else 0.0
+
+
+@_compiled("void(int64, int64, int64, int64, int64)")
+def merge(state: int, rows: int, groups: int, count: int, width: int) -> None:
+    """Merge so many rows, in order, into those of `state` that `groups` names."""
+    for index in range(count):
+        group = _integers(groups)[index] if groups else 0
+        if group < 0:
+            continue
+        into, row = _floats(state + 8 * width * group), _floats(rows + 8 * width * index)
+        for column in range(_COLUMNS):
+            if column < 6:
+                into[column] += row[column]
+            elif row[column] > into[column] or np.isnan(row[column]):
+                into[column] = row[column]
+        if width == _COLUMNS or not row[8]:
+            continue
+        total, apart = into[8] + row[8], row[9] - into[9]
+        # How far each mean lies above the joint one.
+        ours, theirs = -apart * (row[8] / total), apart * (into[8] / total)
+        mean = into[9] - ours if into[8] > row[8] else row[9] - theirs
+        second = third = fourth = 0.0
+        for part, gap in ((into, ours), (row, theirs)):
+            if part[8]:
+                moved = part[8] * gap * gap
+                second += part[10] + moved
+                third += part[11] + gap * (3 * part[10] + moved)
+                fourth += part[12] + gap * (4 * part[11] + gap * (6 * part[10] + moved))
+        into[8], into[9], into[10], into[11], into[12] = total, mean, second, third, fourth
+
+
+@_compiled("void(int64, int64, int64, int64, float64, boolean, float64[::1], int64)")
+def read(
+    table: int,
+    spans: int,
+    state: int,
+    width: int,
+    scale: float,
+    absolute: bool,
+    work: Any,
+    room: int,
+) -> None:
+    """Merge spans into `state`. Threads that call this alike share the work, and change no bit.
+
+    `table` has two counters at 0, then the spans' addresses, counts, formats, groups, and the
+    addresses to subtract or 0. `work` has `room` for each piece's row, and then for its group.
+    """
+    rows = np.int64(work.ctypes.data)
+    groups = rows + 8 * width * room
+    column = 8 * spans
+    addresses, counts = _integers(table + 16), _integers(table + 16 + column)
+    formats, owners = _integers(table + 16 + 2 * column), _integers(table + 16 + 3 * column)
+    earlier = _integers(table + 16 + 4 * column)
+    row, differences = _stack_memory()
+    cells = _floats(row)
+    piece, done, mine = 0, 0, _fetch_and_add(table, 1)
+    for span in range(spans):
+        for first in range(0, counts[span] if owners[span] >= 0 else 0, PIECE):
             piece += 1
-    return pieces
-
-
-@_compiled("void(int64[:, ::1], float64[:, ::1], int64[::1])")
-def read_pieces(pieces: Any, rows: Any, taken: Any) -> None:
-    """Fill the rows of pieces until none is left. Threads share the work through `taken`."""
-    batch = 1 + len(pieces) // 256
-    while True:
-        first = _fetch_and_add(taken, batch)
-        if first >= len(pieces):
-            return
-        for piece in range(first, min(first + batch, len(pieces))):
-            address, count, form = pieces[piece, 1], pieces[piece, 2], pieces[piece, 3]
-            if form == _FLOAT32:
-                _read_float32(address, count, rows[piece])
-            elif form == _BFLOAT16:
-                _read_bfloat16(address, count, rows[piece])
-            elif form == _FLOAT16:
-                _read_float16(address, count, rows[piece])
-            else:
-                _read_float64(address, count, rows[piece])
-
-
-@_compiled("void(int64[:, ::1], float64[:, ::1], float64[:, ::1])")
-def merge(pieces: Any, rows: Any, summary: Any) -> None:
-    """Merge pieces' rows into their spans', or into the only one, in an order that is fixed."""
-    for span in range(len(summary)):
-        for column in range(8):
-            summary[span, column] = 0.0 if column < 6 else -np.inf
-    for piece in range(len(pieces)):
-        span = pieces[piece, 0] if len(summary) > 1 else 0
-        for column in range(6):
-            summary[span, column] += rows[piece, column]
-        for column in range(6, 8):
-            if rows[piece, column] > summary[span, column] or np.isnan(rows[piece, column]):
-                summary[span, column] = rows[piece, column]
+            if piece <= mine:
+                continue
+            _integers(groups)[mine], target = owners[span], rows + 8 * width * mine
+            clear(target, 1, width)
+            for start in range(first, min(first + PIECE, counts[span]), _BLOCK):
+                form, count = formats[span], min(_BLOCK, counts[span] - start)
+                offset = start * _SIZES[form]
+                address = addresses[span] + offset
+                if earlier[span]:
+                    _subtract(form, address, count, earlier[span] + offset, differences)
+                    form, address = _FLOAT64, differences
+                if scale != 1:
+                    found = _scale_and_scan(form, address, count, scale)
+                elif absolute:
+                    found = _scan(form, address, count, scale)
+                else:
+                    found = _scan_without_absolute(form, address, count, scale)
+                total, magnitudes, squares, zeros, high, low = found
+                cells[0], cells[1], cells[2], cells[3] = count, total, magnitudes, squares
+                cells[4], cells[5], cells[6], cells[7] = zeros, 0.0, high, -low
+                if not squares < inf:  # rare, so the scan does not pay for it
+                    cells[5] = count - _count_finite(form, address, count)[0]
+                    if np.isnan(squares):
+                        cells[6] = cells[7] = squares
+                if width > _COLUMNS:
+                    one, two, three, four = _sum_powers(form, address, count, total / count)
+                    rest = one / count  # what the mean's rounding left over
+                    cells[8], cells[9], cells[10] = count, total / count + rest, two - rest * one
+                    cells[11] = three - rest * (3 * two - 2 * rest * one)
+                    cells[12] = four - rest * (4 * three - rest * (6 * two - 3 * rest * one))
+                merge(target, row, 0, 1, width)
+            done, mine = done + 1, _fetch_and_add(table, 1)
+    if done and _fetch_and_add(table + 8, done) + done == piece:  # The last to finish merges.
+        merge(state, rows, groups, piece, width)

@@ -88,6 +88,9 @@ class Summarizer:
         """
         if not tensors:
             return torch.empty(0, row_width(self._moments), dtype=torch.float64)
+        if _in_inference_mode():
+            with torch.inference_mode(False):
+                return self(tensors, due, joined=joined, scale=scale)
         return self._rows(tensors, due, joined, scale, None, self._moments)
 
     def new_state(self, groups: int, device: torch.device) -> Tensor:
@@ -107,6 +110,10 @@ class Summarizer:
 
         With `since`, it is `tensors[i] - since[i]`, taken in float64.
         """
+        if _in_inference_mode():
+            with torch.inference_mode(False):
+                self.add_to(state, tensors, groups, due, since=since)
+            return
         moments = _check(state, groups, len(tensors)) > COLUMNS
         if since is not None and [old.shape for old in since] != [t.shape for t in tensors]:
             raise ValueError("`since` must have one tensor of the same shape for each tensor.")
@@ -123,6 +130,10 @@ class Summarizer:
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
     ) -> None:
         """Merge `rows[i]` into row `groups[i]` of `state`, unless that is -1 or `due` is false."""
+        if _in_inference_mode():
+            with torch.inference_mode(False):
+                self.merge_into(state, rows, groups, due)
+            return
         count, width = rows.shape
         columns, device = _check(state, groups, count), state.device
         if width < columns or rows.dtype != torch.float64:
@@ -182,9 +193,8 @@ class Summarizer:
             else:
                 summary = self._rows(ours, due, False, scale, earlier, moments)
             by_device[device] = iter(summary.to(target, non_blocking=target.type != "cpu"))
-        with torch.inference_mode(False):
-            summary = torch.stack([next(by_device[device]) for device in devices])
-            return join_rows(summary) if joined else summary
+        summary = torch.stack([next(by_device[device]) for device in devices])
+        return join_rows(summary) if joined else summary
 
     def _rows_on_cpu(
         self,
@@ -207,6 +217,11 @@ class Summarizer:
         if kernels is None:
             kernels = self._devices[device] = DeviceKernels(device, self._wanted)
         return kernels
+
+
+def _in_inference_mode() -> bool:
+    """Scratch made in that mode could not be written to outside it."""
+    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
 
 
 def _check(state: Tensor, groups: tuple[int, ...], count: int) -> int:

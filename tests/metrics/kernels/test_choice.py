@@ -34,14 +34,25 @@ print(summarize([torch.ones(3)])[0, 1].item())
     assert run_python("-W", "error:stepwatch", "-c", script) == "3.0\n"
 
 
-@pytest.mark.parametrize("fault", [lambda summary: summary * 1.00001, lambda summary: 1 / 0])
-def test_a_faulty_kernel_is_replaced_with_one_warning(monkeypatch, request, fault):
+FAULTS = {
+    "summarize": lambda result, *_: result * 1.00001,
+    "add_to": lambda _, state, *rest: state.mul_(1.00001),
+    "merge_into": lambda *_: 1 / 0,
+    "take": lambda result, state: state.copy_(result),
+}
+
+
+@pytest.mark.parametrize("method", FAULTS)
+def test_a_faulty_kernel_is_replaced_with_one_warning(monkeypatch, request, method):
     pytest.importorskip("numba")
     from stepwatch.metrics.kernels.numba_kernel import NumbaKernel
 
-    sound = NumbaKernel.__call__
+    def faulty(self, *arguments, **options):
+        return FAULTS[method](sound(self, *arguments, **options), *arguments)
+
+    sound = getattr(NumbaKernel, method)
     monkeypatch.delenv("STEPWATCH_KERNEL", raising=False)
-    monkeypatch.setattr(NumbaKernel, "__call__", lambda *arguments: fault(sound(*arguments)))
+    monkeypatch.setattr(NumbaKernel, method, faulty)
     choice._works.cache_clear()
     request.addfinalizer(choice._works.cache_clear)
     tensors = [torch.randn(50)]

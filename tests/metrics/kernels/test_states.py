@@ -126,6 +126,15 @@ def test_bad_arguments_are_refused(summarize):
             summarize.add_to(state, [tensor], (0,), since=since)
 
 
+def test_inference_mode_and_then_outside_it(summarize):
+    tensors, groups, state = samples(), (0, 1, 1, 0), new_state(summarize, 2)
+    for inside in (True, False):
+        with torch.inference_mode(inside):
+            summarize.merge_into(state, summarize(tensors), groups)
+            summarize.add_to(state, tensors, groups)
+            assert_summarizes(summarize.take(state), by_group(tensors * 2, groups * 2, 2))
+
+
 def test_a_recorded_update_replays(summarize, kernel):
     if not kernel.endswith("cpu"):
         pytest.skip("test_gpu.py uses real graphs")

@@ -8,8 +8,12 @@ FLOORS_TESTS ?= tests/conformance tests/examples tests/cli tests/integrations \
 	tests/run/test_clipping.py tests/run/test_clipping_ranks.py tests/run/test_turns.py \
 	tests/graphs/test_compile.py tests/graphs/test_partitions.py \
 	--ignore tests/integrations/test_megatron.py --ignore tests/integrations/test_trl.py
+# The parts of `make gpu` that run side by side. What they ignore needs a host or an extra.
+GPU_TESTS_training := tests/gpu
+GPU_TESTS_graphs := tests/graphs --ignore=tests/graphs/test_compile.py
+GPU_TESTS_kernels := tests/metrics/kernels tests/benchmarks/test_benchmark.py
 
-.PHONY: demo test lint packaging floors bench mistakes
+.PHONY: demo test lint packaging floors bench mistakes gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo
@@ -19,6 +23,19 @@ test: $(VENV)/dev.installed $(MEGATRON_VERSIONS:%=$(VENV)/megatron/%)
 
 bench: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks
+
+# It installs nothing. The table is printed last and in one piece, whatever the tests say.
+gpu:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or \
+		sys.exit(f'torch {torch.__version__} finds no CUDA device, and make gpu needs one.')"
+	@$(MAKE) --keep-going --jobs --output-sync --no-print-directory \
+		gpu-training gpu-graphs gpu-kernels; status=$$?; \
+	table=$$($(PYTHON) -m benchmarks gpu) || status=1; \
+	printf '\n%s\n' "$$table"; exit $$status
+
+gpu-%:
+	$(PYTHON) -m pytest --quiet -m gpu -rfEs --continue-on-collection-errors \
+		-o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true $(GPU_TESTS_$*)
 
 mistakes: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks.mistakes

@@ -7,7 +7,6 @@ import torch
 
 import stepwatch as sw
 from stepwatch.distributed import devices
-from stepwatch.integrations.loop import LoopAdapter
 from tests.support import hosts
 from tests.support.jobs import Job, make_batches
 from tests.support.ranks import on_ranks
@@ -125,18 +124,3 @@ def test_every_device_that_holds_parameters_is_covered(monkeypatch):
     row = hosts.run("loop", job).rows[0]
     found = [row[f"memory/{name}"] for name in ("allocated", "retries", "free", "total")]
     assert found == [50, 1, 5, 100] and "memory/fullest_rank" not in row
-
-
-@pytest.mark.gpu
-def test_vitals_on_a_real_device():
-    model, sink = torch.nn.Linear(64, 64).cuda(), sw.MemorySink()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    callbacks = [sw.DeviceMemory(), sw.Throughput()]
-    with LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[sink]) as loop:
-        for batch in loop.epoch([torch.ones(8, 64, device="cuda")] * 3):
-            model(batch).sum().backward()
-            optimizer.step()
-    row = sink.rows[-1]
-    assert row["memory/peak"] == torch.cuda.max_memory_allocated()
-    assert row["memory/total"] == torch.cuda.mem_get_info()[1]
-    assert row["throughput/steps_per_second"] > 0

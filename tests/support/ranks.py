@@ -1,4 +1,4 @@
-"""Runs a function on real gloo processes."""
+"""Runs a function on real processes, which meet over gloo or NCCL."""
 
 import multiprocessing
 import os
@@ -31,7 +31,16 @@ _CONTEXT.set_forkserver_preload(
 
 def on_ranks(size, function, *args, **kwargs):
     """Return what `function(rank, ...)` returns on each rank. It must not raise."""
-    results = outcomes(size, function, *args, **kwargs)
+    return _returned(outcomes(size, function, *args, **kwargs))
+
+
+def on_nccl_ranks(size, function, *args):
+    """The same on one GPU. The processes are new, since CUDA does not survive a fork."""
+    spawn = multiprocessing.get_context("spawn")
+    return _returned(_run(spawn, "nccl", size, pickle.dumps((function, args, {})), seconds=100))
+
+
+def _returned(results):
     for result in results:
         if isinstance(result, BaseException):
             raise result
@@ -40,15 +49,18 @@ def on_ranks(size, function, *args, **kwargs):
 
 def outcomes(size, function, *args, **kwargs):
     """Return each rank's result, or the error that it raised. A hang fails the test."""
+    return _run(_CONTEXT, "gloo", size, pickle.dumps((function, args, kwargs)), seconds=180)
+
+
+def _run(context, backend, size, work, seconds):
     with tempfile.TemporaryDirectory() as folder:
-        work = pickle.dumps((function, args, kwargs))
         processes = [
-            _CONTEXT.Process(target=_rank_main, args=(rank, size, Path(folder), work))
+            context.Process(target=_rank_main, args=(backend, rank, size, Path(folder), work))
             for rank in range(size)
         ]
         for process in processes:
             process.start()
-        deadline = time.monotonic() + 180
+        deadline = time.monotonic() + seconds
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
         hung = [rank for rank, process in enumerate(processes) if process.is_alive()]
@@ -64,16 +76,20 @@ def _result(path, exit_code):
     return pickle.loads(path.read_bytes())
 
 
-def _rank_main(rank, size, folder, work):
+def _rank_main(backend, rank, size, folder, work):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0")
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", TORCHELASTIC_RUN_ID="test")
+    if backend == "nccl":  # It lets ranks share a device only if it takes them for several hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=str(rank))
+        torch.cuda.set_device(0)
     os.chdir(folder)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     store = dist.FileStore(str(folder / "store"), size)
     timeout = timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     function, args, kwargs = pickle.loads(work)
     try:
         result = function(rank, *args, **kwargs)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler
 
-from stepwatch.compat.metrics import defaults_of
+from stepwatch.compat.tensors import foreach_add_
 from stepwatch.compat.trees import tensors_in
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import name_loader
@@ -23,6 +23,12 @@ _SIZE_UNKNOWN = (
     "its tensors have no first dimension in common. Such a batch weighs 1, so eval/loss depends "
     "on the batch size. Make the loss with sw.weighted_loss(total, count)."
 )
+_OTHER_BATCHES = (
+    "Ranks that split the model between them gave different weights in step {step}, so they do not "
+    "see the same batch. Pass the ranks that see different batches, and whose gradients are "
+    "averaged, as data_parallel_group=."
+)
+_SUMS = reductions.sums(1)
 
 
 class StepLoss(StepAccumulator):
@@ -34,37 +40,32 @@ class StepLoss(StepAccumulator):
 
     sums: Tensor
 
-    def __init__(self, topology: Topology | None = None) -> None:
+    def __init__(self, topology: Topology | None = None, device: torch.device | None = None) -> None:
         super().__init__()
         # Ranks that share a batch must agree on its weight, or they do not share one.
-        self._shares = (float(topology.leads), 1 / topology.copies) if topology else ()
-        self.add_state("sums", torch.zeros(FIELDS + len(self._shares), dtype=torch.float64), "sum")
+        shares = [1, topology.leads, 1 / topology.copies] if topology else []
+        self._shares = torch.tensor(shares, dtype=torch.float64, device=device) if shares else None
+        self.add_state("sums", torch.zeros(FIELDS, dtype=torch.float64), "sum")
 
     def update(self, sums: Tensor) -> None:
-        if self._shares:
-            sums = torch.hstack([sums, *(sums[WEIGHT] * share for share in self._shares)])
-        # No graph holds this state, so it can be a new tensor, which `take` need not copy.
-        vars(self)["sums"] = self.sums + sums
+        """Take the step's. No graph holds this state, so `take` can hand over a new tensor."""
+        vars(self)["sums"] = sums.clone() if self._shares is None else self._shares.outer(sums)
 
     def take(self) -> Partials:
-        taken, vars(self)["sums"] = self.sums, defaults_of(self)["sums"]
-        return {"sums": Partial(reductions.sums(1), taken)}
+        return {"sums": Partial(_SUMS, self.sums)}
 
     def compute(self) -> Row:
-        total, divisor, weight, entries, *shared = self.sums.tolist()
+        sums = self.sums.tolist()
+        (total, divisor, _, entries), leaders = (sums, sums) if self._shares is None else sums[:2]
         if not entries:
             return {}
-        weight = shared[0] if shared else weight
-        return ({"loss": total / divisor} if weight else {}) | {"weight": weight}
+        return ({"loss": total / divisor} if leaders[WEIGHT] else {}) | {"weight": leaders[WEIGHT]}
 
     def finish(self, step: int) -> Row:
-        weight, mean_of_copies = self.sums[FIELDS:].tolist() if self._shares else (0, 0)
-        if abs(weight - mean_of_copies) > 1e-9 * weight:
-            raise RuntimeError(
-                f"Ranks that split the model between them gave different weights in step {step}, "
-                "so they do not see the same batch. Pass the ranks that see different batches, "
-                "and whose gradients are averaged, as data_parallel_group=."
-            )
+        if self._shares is not None:
+            _, weight, mean_of_copies = (each[WEIGHT] for each in self.sums.tolist())
+            if abs(weight - mean_of_copies) > 1e-9 * weight:
+                raise RuntimeError(_OTHER_BATCHES.format(step=step))
         return self.compute()
 
 
@@ -94,8 +95,8 @@ class MicrobatchLoss(Callback):
         if scaling not in get_args(Scaling):
             raise ValueError(f"scaling must be 'weight', 'microbatch' or 'host', not {scaling!r}.")
         self._scaling = scaling
-        self._step_loss = StepLoss()
         self._pass_loss = RatioOfSums()
+        vars(self._pass_loss)["between_steps"] = True
 
     def declare(self) -> Declaration:
         keys = "train/loss", "train/weight", "train/epoch_loss", "eval/loss"
@@ -105,52 +106,52 @@ class MicrobatchLoss(Callback):
     def on_run_start(self, state: State) -> None:
         state.losses.weigh(self._scaling)
         topology = state.inventory.topology if state.ranks.size > 1 else None
-        self._step_loss = StepLoss(topology).to(state.device)
-        self._before_step: Tensor | None = None  # The epoch's sums, should this step be dropped.
+        self._step_loss = StepLoss(topology, state.device)
+        self._sums = state.losses.window[TOTAL : DIVISOR + 1].unbind()
+        self._carried: Tensor | None = None  # Of an open step: what an earlier epoch has counted.
 
     @early
     def on_epoch_start(self, state: State) -> None:
         if not state.progress.passes[-1].earlier:
             self._pass_loss.reset()
-        if state.phase == "train":
-            self._before_step = None
 
     @early
     def on_microbatch_end(self, state: State) -> None:
-        self._add_microbatch(state)
+        if state.phase != "train":
+            self._add_microbatch(state)
 
     @early
     def on_progress(self, state: State, event: Event) -> None:
-        if event.name == "late_loss":
+        if event.name == "late_loss" and state.phase != "train":
             self._add_microbatch(state)
-        elif event.name == "discard" and self._before_step is not None:
-            loss = self._pass_loss
-            now = torch.stack([loss.total, loss.weight])
-            loss.total, loss.weight = torch.where(event.detail, self._before_step, now)
+        elif event.name == "discard" and self._carried is not None:
+            self._carried.masked_fill_(event.detail, 0.0)
 
     @late
     def on_train_step_end(self, state: State) -> None:
-        before, self._before_step = self._before_step, None
-        if before is not None and state.progress.skipping:
-            self._pass_loss.total, self._pass_loss.weight = before
-        elif before is not None and state.losses.averages_updates:
-            step = state.losses.window[TOTAL : DIVISOR + 1]
-            self._pass_loss.total, self._pass_loss.weight = before + step.to(before)
+        if not state.progress.skipping:
+            self._add_window()
+        self._carried = None
         self._step_loss.update(state.losses.window)
         state.log("train", self._step_loss, exact=True, finish=StepLoss.finish)
 
     @late
     def on_epoch_end(self, state: State) -> None:
+        if state.phase == "train" and state.progress.microbatches:  # It ends inside a step.
+            self._add_window()
+            self._carried = torch.stack(self._sums)
         if state.phase != "predict":
             key = "train/epoch_loss" if state.phase == "train" else "eval/loss"
             key += "" if state.loader is None else f"/{state.loader}"
             state.log(key, self._pass_loss, exact=True)
 
+    def _add_window(self) -> None:
+        sums = self._sums if self._carried is None else torch.stack(self._sums) - self._carried
+        foreach_add_([self._pass_loss.total, self._pass_loss.weight], [*sums])
+
     def _add_microbatch(self, state: State) -> None:
         microbatch, loss = state.progress.microbatch, self._pass_loss
         if microbatch is not None and microbatch.entry is not None:
-            if self._before_step is None and state.phase == "train" and not state.graph.active:
-                self._before_step = torch.stack([loss.total, loss.weight])
             fields = microbatch.entry.unbind()
             if not (microbatch.plain and state.phase == "eval"):
                 loss.update(fields[TOTAL], fields[DIVISOR])

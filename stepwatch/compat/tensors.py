@@ -12,6 +12,7 @@ from torch.utils import _python_dispatch, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 assert_async = torch._assert_async
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
@@ -30,6 +31,11 @@ declared_arguments: Callable[[Any], list[torch.Argument]] = attrgetter("_schema.
 TO_COPY = torch.ops.aten._to_copy.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+
+
+def count_modes() -> int:
+    """Return how many modes see torch's functions or its operators."""
+    return count_dispatch_modes() + torch._C._len_torch_function_stack()
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -12,10 +12,9 @@ Phase = Literal["train", "eval", "predict"]
 Activity = Literal["activation", "loss", "untracked loss", "record", "log", "backward", "step"]
 
 # The fields of an entry: the float64 vector that says what a microbatch adds to a step's loss. The
-# mean loss is TOTAL / DIVISOR. INCOMING is the gradient that reached the loss, over the one that
-# should have. That is 1, so in a sum of entries it tells how many there were.
+# mean loss is TOTAL / DIVISOR. COUNT is 1, so in a sum of entries it tells how many there were.
 FIELDS = 4
-TOTAL, DIVISOR, WEIGHT, INCOMING = range(FIELDS)
+TOTAL, DIVISOR, WEIGHT, COUNT = range(FIELDS)
 
 
 class Event(NamedTuple):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch.optim import Optimizer
 
 from stepwatch.core.capture import Capture
@@ -10,7 +9,7 @@ from stepwatch.core.errors import WarnOnce
 from stepwatch.core.progress import DIVISOR, Progress
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.loss import misuse
-from stepwatch.loss.scaler import LossScaler, times
+from stepwatch.loss.scaler import LossScaler
 
 
 @dataclass(eq=False)
@@ -27,7 +26,6 @@ class Corrector:
     def __post_init__(self) -> None:
         self._size = self._inventory.ranks.size
         self._divisor = self._loss.window[DIVISOR]
-        self._factor = torch.ones_like(self._divisor)
 
     def correct(self, *, had_gradients: bool) -> None:
         """Give the gradients their final scale, with one scalar collective and one pass."""
@@ -65,16 +63,14 @@ class Corrector:
             inventory.ranks.all_reduce_in_step(total)
         if "plain" in loss.kinds and not loss.weighted:
             return
-        ratio = loss.reference.value / total  # Not finite after an empty window.
-        factor = times(ratio, topology.gradient_divisor * topology.copies)
-        loss.correction = torch.nan_to_num(factor, 1.0, 1.0, out=self._factor)
+        if len(self._progress.updating) > 1 and not self._capture.armed:
+            loss.reference.keep()
+        loss.ledger.settle(total, topology.gradient_divisor * topology.copies, topology.stage_size)
+        loss.correction = loss.ledger.factor
         # Gradients that were there and are gone have been dropped on purpose.
         any_now = inventory.source.multiply(inventory.parameters, loss.correction)
         if any_now is False and not had_gradients and loss.weighted and self._size == 1:
             raise RuntimeError(misuse.NO_GRADIENTS)
-        if len(self._progress.updating) > 1 and not self._capture.armed:
-            loss.reference.keep()
-        loss.reference.follow(times(ratio, topology.stage_size))
 
     def _correct_shares(self) -> None:
         """The reference stays as it is, since others' gradients may be waiting in its units."""

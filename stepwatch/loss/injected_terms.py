@@ -3,8 +3,7 @@
 Such a term never passes the microbatch's loss, so it misses its weight and gets the correction.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -18,14 +17,14 @@ from stepwatch.compat.ops import compiled_only_inline
 Gradients = Sequence[Tensor | None]
 
 
-def watch_for_injection(undo: ExitStack, roots: Sequence[Any], tell: Callable[[str], None]) -> None:
-    """Have the pass from `roots` tell the name of each `autograd.Function` that injects a loss."""
+def watch_for_injection(roots: Sequence[Any], tell: Callable[[str], None]) -> Iterator[Any]:
+    """Yield hooks by which the pass from `roots` tells the name of each injecting function."""
     for node in nodes_behind(*(getattr(root, "grad_fn", None) for root in roots)):
         if isinstance(node, BackwardCFunction) and len(node.next_functions) > 1:
             # A scalar that is a leaf is a parameter, such as a temperature.
             computed = [not hasattr(earlier, "variable") for earlier, _ in node.next_functions]
             found = partial(tell, type(node).__name__.removesuffix("Backward"))
-            undo.enter_context(node.register_hook(partial(_see, computed, found)))
+            yield node.register_hook(partial(_see, computed, found))
 
 
 @compiled_only_inline

@@ -7,7 +7,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from stepwatch.core.progress import FIELDS, INCOMING, WEIGHT
 from stepwatch.metrics.accumulator import Partial, Partials
 from stepwatch.metrics.reductions import maxima, sums
 
@@ -128,42 +127,15 @@ _OTHER_VALUE = (
 )
 
 _TOLERANCE = 1e-4
+_FINDINGS = maxima(1)
 
 
-class Audit:
-    """Keeps, on the device, the evidence of misuse that only a report can read."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._clean = torch.tensor([1] * 2 * FIELDS + [0] * 3, dtype=torch.float64, device=device)
-        # The lows are posted negated, so that all findings merge by their maximum.
-        self._signs = self._clean.new_tensor([-1] * FIELDS + [1] * (FIELDS + 3))
-        self._findings = self._clean.clone()
-        self._lows, self._highs, flags = self._findings.split(FIELDS)
-        self._carried, self._outside, self._other_value = flags.unbind()
-        self._seen = False
-
-    def see(self, entry: Tensor) -> None:
-        torch.minimum(self._lows, entry, out=self._lows)
-        torch.maximum(self._highs, entry, out=self._highs)
-        self._seen = True
-
-    def see_carried_gradients(self, any_left: Tensor) -> None:
-        self._carried.add_(any_left.to(self._carried.device))
-
-    def see_outside_term(self, has_gradient: Tensor) -> None:
-        self._outside.add_(has_gradient.to(self._outside.device))
-
-    def see_other_value(self, differs: Tensor) -> None:
-        self._other_value.add_(differs.to(self._other_value.device))
-
-    def take(self, *, weighted: bool, plain: bool) -> Partials:
-        taken: Partials = {}
-        if self._seen:
-            taken["values"] = Partial(maxima(2 * FIELDS + 3), self._findings * self._signs)
-            self._findings.copy_(self._clean)
-        if weighted or plain:
-            taken["kinds"] = _kinds(weighted, plain)
-        return taken
+def evidence(findings: Tensor | None, *, weighted: bool, plain: bool) -> Partials:
+    """Return what only a report can judge: a ledger's findings, and the step's kinds of loss."""
+    taken: Partials = {} if findings is None else {"values": Partial(_FINDINGS, findings)}
+    if weighted or plain:
+        taken["kinds"] = _kinds(weighted, plain)
+    return taken
 
 
 @cache
@@ -180,15 +152,15 @@ def raise_findings(states: Partials, step: int, *, warn: Callable[[str], None]) 
         )
     if "values" not in states:
         return {}
-    *extremes, carried, outside, other_value = states["values"].values.tolist()
-    lows, highs = [-low for low in extremes[:FIELDS]], extremes[FIELDS:]
-    if not (lows[WEIGHT] >= 0 and highs[WEIGHT] < math.inf):
-        weight = highs[WEIGHT] if lows[WEIGHT] >= 0 else lows[WEIGHT]
+    *ranges, carried, outside, other_value = states["values"].values.tolist()
+    lightest, heaviest, least, most = -ranges[0], ranges[1], -ranges[2], ranges[3]
+    if not (lightest >= 0 and heaviest < math.inf):
+        weight = heaviest if lightest >= 0 else lightest
         raise ValueError(
             f"weighted_loss: weight must be finite and 0 or more, but was {weight:g} at step "
             f"{step}. Pass a count, such as mask.sum()."
         )
-    for factor in (lows[INCOMING], highs[INCOMING]):
+    for factor in (least, most):
         # A NaN here comes from a loss that is already broken, which is another guard's business.
         if abs(factor - 1) > _TOLERANCE:
             raise RuntimeError(

@@ -11,29 +11,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from stepwatch.compat.autograd import BACKWARD_ENTRY, backward_accumulates, nodes_behind
 from stepwatch.compat.ops import compiled_only_inline, never_a_frame
 from stepwatch.compat.patches import wrap_method
 from stepwatch.distributed.gradient_source import stored_values
 from stepwatch.distributed.inventory import Inventory
-from stepwatch.loss.call import quotient
+from stepwatch.loss.call import Call
 from stepwatch.loss.injected_terms import watch_for_injection
-from stepwatch.loss.misuse import Audit
+from stepwatch.loss.ledger import OUTSIDE, Ledger
 from stepwatch.loss.weighted import is_call
 
 _ROUNDINGS = 8
 
 
 class OutsideTerms:
-    """Tells the audit when a backward pass starts from more than a call's result.
+    """Tells the ledger when a backward pass starts from more than a call's result.
 
     Attributes:
         on_injection: While it is set, it is told of what injects a loss into a pass.
     """
 
-    def __init__(self, audit: Audit, inventory: Inventory, is_awaited: Callable[[], bool]) -> None:
-        self._audit, self._inventory, self._is_awaited = audit, inventory, is_awaited
+    def __init__(self, ledger: Ledger, inventory: Inventory, is_awaited: Callable[[], bool]) -> None:
+        self._ledger, self._inventory, self._is_awaited = ledger, inventory, is_awaited
         self._start: tuple[Tensor, Tensor] | None = None  # The pass's loss, and its gradient.
         self.on_injection: Callable[[str], None] | None = None
 
@@ -41,39 +42,38 @@ class OutsideTerms:
         """Look at every backward pass until the run ends."""
         wrap_method(cleanup, torch.autograd, BACKWARD_ENTRY, self._run_backward)
 
-    def see_compiled_call(self, total: Tensor, weight: Tensor, gradient: Tensor) -> None:
+    def see_compiled_call(self, call: Call, summed_in: torch.dtype, gradient: Tensor) -> None:
         """Compiled code is one node, so only the value shows what else went into the loss."""
-        if self._start is None:
-            return
-        loss, seed = self._start
-        found = (loss.detach() * seed).to(total.device).reshape(())
-        expected = quotient(total, weight) * gradient
-        # The compiler may or may not round the total before it divides.
-        rounding = max(torch.finfo(each.dtype).eps for each in (total, loss, expected))
-        differs = (found - expected).abs() > _ROUNDINGS * rounding * expected.abs()
-        self._audit.see_other_value(differs & found.isfinite())
+        if self._start is not None:
+            loss, seed = self._start
+            # The compiler may or may not round the total before it divides.
+            rounding = max(torch.finfo(each).eps for each in (summed_in, loss.dtype, call.dtype))
+            self._ledger.compare(call.entry, gradient, loss, seed, _ROUNDINGS * rounding)
 
     @never_a_frame
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad"):  # From autograd.grad(), as when the compiler traces.
             return original(*args, **kwargs)
-        with self._look_at(*args[:2]):
+        outer, hooks = self._start, list[RemovableHandle]()
+        try:
+            self._look_at(args[0], args[1], hooks)
             return original(*args, **kwargs)
+        finally:
+            self._start = outer
+            for hook in hooks:
+                hook.remove()
 
     @compiled_only_inline
-    def _look_at(self, roots: Sequence[Any], seeds: Sequence[Any]) -> ExitStack:
-        undo = ExitStack()
-        undo.callback(setattr, self, "_start", self._start)
+    def _look_at(self, roots: Sequence[Any], seeds: Sequence[Any], hooks: list[Any]) -> None:
         self._start = None
         if self.on_injection is not None:
-            watch_for_injection(undo, roots, self.on_injection)
+            hooks += watch_for_injection(roots, self.on_injection)
         # Further roots come with gradients of their own, which may well have their weight already.
         if len(roots) == 1 and isinstance(loss := roots[0], Tensor) and loss.numel() == 1:
             self._start = loss, seeds[0]
-            if loss.grad_fn is not None and self._is_awaited():
-                for node, edges in _bypasses(loss.grad_fn, self._inventory.parameters):
-                    undo.enter_context(node.register_hook(partial(self._see_bypass, edges)))
-        return undo
+            if (root := loss.grad_fn) is not None and not is_call(root) and self._is_awaited():
+                for node, edges in _bypasses(root, self._inventory.parameters):
+                    hooks.append(node.register_hook(partial(self._see_bypass, edges)))
 
     @compiled_only_inline
     def _see_bypass(self, edges: list[int], gradients: Sequence[Tensor | None], _: Any) -> None:
@@ -83,7 +83,7 @@ class OutsideTerms:
         for edge in edges:
             if (gradient := gradients[edge]) is not None:
                 # A NaN compares false: it is another guard's business.
-                self._audit.see_outside_term(stored_values(gradient).norm(1) > 0)
+                self._ledger.flag(OUTSIDE, stored_values(gradient).norm(1) > 0)
 
 
 def _bypasses(root: Any, parameters: list[Tensor]) -> Iterator[tuple[Any, list[int]]]:

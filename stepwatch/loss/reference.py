@@ -18,17 +18,15 @@ class Reference:
         seeded: Whether it has been guessed or restored.
     """
 
-    def __init__(self, inventory: Inventory, device: torch.device) -> None:
-        self._inventory = inventory
-        self._one = torch.ones((), dtype=torch.float64, device=device)
-        self.value = self._one.clone()
+    def __init__(self, inventory: Inventory, value: Tensor) -> None:
+        self._inventory, self.value = inventory, value
         self.seeded = self._saw_fp16 = False
         self._kept: Tensor | None = None
 
-    def see_forward(self, device: torch.device) -> None:
+    def see_forward(self, loss: Tensor) -> None:
         """Autocast is off again by the backward pass."""
-        if not self.seeded and torch.is_autocast_enabled(device.type):
-            self._saw_fp16 |= torch.get_autocast_dtype(device.type) == torch.float16
+        if not self.seeded and torch.is_autocast_enabled(loss.device.type):
+            self._saw_fp16 |= torch.get_autocast_dtype(loss.device.type) == torch.float16
 
     def seed(self, weight: Tensor, *, scaled: bool) -> None:
         """Guess the first step's. `scaled` says that the loss has a scale, as under fp16."""
@@ -36,18 +34,12 @@ class Reference:
         if not (self._saw_fp16 or scaled or self._model_may_use_fp16()):
             return
         if self._inventory.topology.stage_size < ranks.size:
-            weight = self._one * 0  # Other stages are not here to be asked.
+            weight = self.value * 0  # Other stages are not here to be asked.
         elif ranks.size > 1:
             weight = weight.to(self.value.device) / ranks.size
             ranks.all_reduce_in_step(weight)
         usable = (weight > 0) & (weight < math.inf)
         self.value.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), 256.0))
-
-    def follow(self, excess: Tensor) -> None:
-        """After a step in which it was `excess` times a rank's weight. That tensor is used up."""
-        # It falls slowly, so that one short window does not make the next one overflow.
-        halvings = excess.log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
-        self.value.div_(halvings.clamp_max_(self._one).exp2_())
 
     def keep(self) -> None:
         self._kept = self.value.clone()

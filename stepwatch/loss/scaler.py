@@ -14,15 +14,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwatch.compat.autograd import backward_accumulates, backward_id, in_backward
-from stepwatch.compat.tensors import on_wide_device, widen
+from stepwatch.compat.tensors import widen
 from stepwatch.core.capture import Capture
 from stepwatch.core.errors import WarnOnce
 from stepwatch.core.progress import DIVISOR, FIELDS, TOTAL, Microbatch, Progress
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.pipelining import Pipelining
 from stepwatch.loss import misuse, weighted
-from stepwatch.loss.call import Call, loss_dtype, scalar
+from stepwatch.loss.call import Call, scalar
 from stepwatch.loss.grad_scaler import Scaler
+from stepwatch.loss.ledger import Power, loss_dtype
+from stepwatch.loss.ledgers import ledger_for
 from stepwatch.loss.outside_terms import OutsideTerms
 from stepwatch.loss.reference import Reference
 from stepwatch.loss.shares import Shares
@@ -59,17 +61,17 @@ class LossScaler:
         inventory, cleanup = self._inventory, self._cleanup
         self._device, self._size = self._capture.device, inventory.ranks.size
         self.scaling: Scaling | None = None
-        self.logged = self._was_given = False
-        self.window = torch.zeros(FIELDS, dtype=torch.float64, device=self._device)
+        self.logged = self._was_given = self._had_calls = False
+        self.ledger = ledger_for(self._device)
+        self.window = self.ledger.window
         self._divisor = self.window[DIVISOR]
         self.kinds: frozenset[str] = frozenset()
         self.correction: Tensor | None = None
         self.host_divisor: float = 1
-        self.audit = misuse.Audit(self._device)
-        self.outside_terms = OutsideTerms(self.audit, inventory, self._awaits_own_backward)
+        self.outside_terms = OutsideTerms(self.ledger, inventory, self._awaits_own_backward)
         self._pipelining = Pipelining(cleanup, self._weighs)
         self._one = torch.ones((), dtype=torch.float64, device=self._device)
-        self.reference = Reference(inventory, self._device)
+        self.reference = Reference(inventory, self.ledger.reference)
         self.shares = Shares(self._progress.optimizers, inventory)
         self._earlier_turns: Tensor | None = None
         self._updates: dict[frozenset[Optimizer], tuple[Tensor, int]] = {}  # Sum and number.
@@ -112,22 +114,20 @@ class LossScaler:
         """Whether `backward_factor` holds for all of the step's backward passes."""
         return not (self.by_share and (self.corrects or self._loss_scale() is not None))
 
-    def note(self, call: Call, result: Tensor | None, *, hidden: bool) -> None:
-        """Hear of a call in the forward pass."""
-        tracked = hidden or (result is not None and result.requires_grad)
-        self._progress.tell("loss" if tracked else "untracked loss")
+    def note(self, call: Call, *, tracked: bool, hidden: bool) -> None:
+        """Hear of a call. Its node is in autograd's graph if `tracked`, and will be if `hidden`."""
+        self._progress.tell("loss" if tracked or hidden else "untracked loss")
         self._before_call()
         if self._capture.unannounced:
             raise RuntimeError(misuse.UNANNOUNCED_CAPTURE)
         microbatch = self._progress.microbatch
         if microbatch is None or microbatch.ended or in_backward():
             return
-        call.result = None if result is None else result.detach()
         if self._progress.phase != "train" or hidden:
             microbatch.calls.append(call)
-        elif result is not None and result.requires_grad:
+        elif tracked:
             microbatch.marks += 1
-        self.reference.see_forward(call.device)
+        self.reference.see_forward(call.mean)
 
     def weigh_returned(
         self, loss: Tensor, divisor: float | Tensor, value: Tensor | None = None
@@ -154,7 +154,7 @@ class LossScaler:
 
     def count_as(self, loss: Tensor, total: Tensor, weight: Tensor) -> None:
         """Count a backward pass through a host's own loss as one through `total / weight`."""
-        call = Call(scalar(total), scalar(weight))
+        call = Call(self.ledger, scalar(total), scalar(weight))
         loss.register_hook(
             lambda seed: self._count_backward(call, seed) if self._trains() else None
         )
@@ -193,24 +193,23 @@ class LossScaler:
         if task == self._last_task and self.logged:
             raise RuntimeError(misuse.TWO_RESULTS)
         self._last_task = task
-        undivided = times(gradient, self.host_divisor)
-        self._count_backward(call, undivided)
+        self._count_backward(call, gradient, self.host_divisor)
         if self.scaling is None:
             return call.derivative(gradient)
-        if self.scaling == "weight":
-            return call.weighted_derivative(undivided, self.reference.value)
-        return call.derivative(undivided) / call.like_loss(self.reference.value)
+        power: Power = 0 if self.scaling == "weight" else -1
+        return self.ledger.pass_back(call.entry, gradient, self.host_divisor, power, relative=True)
 
     def through_returned(self, call: Call, gradient: Tensor, divisor: float | Tensor) -> Tensor:
         """Return the gradient of a host's whole loss."""
         if not self._trains():
             return gradient
-        self._count_backward(call, gradient * divisor)
+        undivided, number = (gradient * divisor, 1) if isinstance(divisor, Tensor) else (gradient, divisor)
+        self._count_backward(call, undivided, number)
         if self.scaling is None:
             return gradient
-        weight = call.weight if self.scaling == "weight" else self._one
-        divisor = divisor.to(self._device) if isinstance(divisor, Tensor) else divisor
-        return gradient * call.like_loss(weight.to(self._device) * divisor / self.reference.value)
+        if self.scaling == "weight":
+            return self.ledger.pass_back(call.entry, undivided.to(gradient), number, 1, relative=True)
+        return undivided * (number / self.reference.value).to(gradient)
 
     def close_microbatch(self, microbatch: Microbatch) -> None:
         """Settle the microbatch's entry, which stays `None` if it has no loss."""
@@ -232,9 +231,10 @@ class LossScaler:
             if loss is not None and len(calls) == 1:
                 if not microbatch.loss_is_guess or calls[0].gave(loss):
                     calls = [calls[0].for_returned(loss)]
-                elif calls[0].result is not None:
+                elif not calls[0].compiled:
                     self._warn(misuse.OTHER_SCALAR)
             for call in calls:
+                self.ledger.see(call.entry)
                 self._enter(microbatch, call)
         elif microbatch.entry is None and loss is not None:
             total = widen(loss).to(self._device)
@@ -291,8 +291,14 @@ class LossScaler:
         if self.averages_updates:
             self.window[TOTAL] = sum(total / count for total, count in updates)
 
-    def start_window(self) -> None:
-        self.window.zero_()
+    def take_findings(self, *, ends_step: bool) -> Tensor | None:
+        """Return the evidence of misuse, if any call has counted. A step's end clears its sums."""
+        findings = self.ledger.take(0 if ends_step else FIELDS)
+        if ends_step:
+            self._forget_window()
+        return findings if self._had_calls else None
+
+    def _forget_window(self) -> None:
         self.shares.mixed = False
         self.kinds, self.correction, self._last_counted = frozenset(), None, None
 
@@ -301,7 +307,8 @@ class LossScaler:
         if self._last_counted is not None:
             self._last_counted.counted = False
         self._calls_in_returned = 0
-        self.start_window()
+        self.window.zero_()
+        self._forget_window()
 
     def discard(self, discarded: Tensor) -> None:
         """If that is true, the backward passes so far are no part of the step."""
@@ -354,7 +361,7 @@ class LossScaler:
             return False
         return True
 
-    def _count_backward(self, call: Call, gradient: Tensor) -> None:
+    def _count_backward(self, call: Call, gradient: Tensor, divisor: float = 1) -> None:
         self._before_backward()
         self.kinds |= {"weighted"}
         self.shares.call = call
@@ -362,23 +369,21 @@ class LossScaler:
         if call.counted or microbatch is None:
             return
         call.counted, self._last_counted = True, call
-        if self.scaling is not None:
-            call.incoming.copy_(on_wide_device(gradient))
-            if (scale := self._loss_scale()) is not None:
-                call.incoming.div_(scale.to(call.entry.device))
         if self.scaling == "microbatch":
-            call.total.copy_(call.mean())
-            call.divisor.fill_(1.0)
-        self.window.add_(self._enter(microbatch, call))
-        if not self.reference.seeded and self.scaling is not None:
-            self.reference.seed(call.divisor, scaled=self._loss_scale() is not None)
+            call.count_as_mean()
+        self._enter(microbatch, call)
+        if self.scaling is None:
+            self.ledger.count(call.entry, None, 1, None)
+            return
+        scale = self._loss_scale()
+        self.ledger.count(call.entry, gradient, divisor, scale)
+        if not self.reference.seeded:
+            self.reference.seed(call.entry[DIVISOR], scaled=scale is not None)
 
-    def _enter(self, microbatch: Microbatch, call: Call) -> Tensor:
+    def _enter(self, microbatch: Microbatch, call: Call) -> None:
         entry = call.entry.to(self._device)  # A model may span devices.
-        self.audit.see(entry)
         microbatch.entry = entry if microbatch.entry is None else microbatch.entry + entry
-        microbatch.dtype = call.dtype
-        return entry
+        microbatch.dtype, self._had_calls = call.dtype, True
 
 
 class _Returned(torch.autograd.Function):
@@ -394,8 +399,3 @@ class _Returned(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return ctx.scaler.through_returned(ctx.returned, gradient, ctx.divisor), None, None, None
-
-
-def times(value: Tensor, number: float) -> Tensor:
-    """Spare the device a multiplication by 1."""
-    return value if number == 1 else value * number

@@ -34,19 +34,21 @@ def weighted_loss(total: Tensor, weight: Tensor | float = 1) -> Tensor:
     total, weight = _checked(total, weight)
     if torch.compiler.is_compiling():
         tracked = torch.is_grad_enabled() and total.requires_grad
+        weight = _as_tensor(weight, total)
         _note_call(total.detach(), weight, tracked)
         return _CompiledMark.apply(total, weight) if tracked else quotient(total, weight)
     if not scalers:
-        return quotient(total, weight)
-    call = Call(total, weight)
-    result = _Mark.apply(total, call, scalers[-1])
+        return quotient(total, _as_tensor(weight, total))
+    scaler = scalers[-1]
+    call = Call(scaler.ledger, total, weight)
+    result = _Mark.apply(total, call, scaler)
     # The first pass of reentrant checkpointing has no graph, but unlike no_grad it gets one later.
     in_checkpoint = not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
-    scalers[-1].note(call, result, hidden=in_checkpoint)
+    scaler.note(call, tracked=result.requires_grad, hidden=in_checkpoint)
     return result
 
 
-def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor]:
+def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor | float]:
     if not isinstance(total, Tensor):
         raise TypeError(f"weighted_loss: total must be a tensor, not a {type(total).__name__}.")
     total = scalar(total, "weighted_loss: total", 'Sum it, or use reduction="sum".')
@@ -63,9 +65,15 @@ def _checked(total: Any, weight: Any) -> tuple[Tensor, Tensor]:
         weight = float(weight)
     if not weight >= 0:
         raise ValueError(f"weighted_loss: weight must be 0 or more, not {weight}. Pass a count.")
+    return total, weight
+
+
+def _as_tensor(weight: Tensor | float, total: Tensor) -> Tensor:
+    if isinstance(weight, Tensor):
+        return weight
     dtype = torch.float32 if total.is_mps else torch.float64
     # A sum, unlike torch.full, does not make the compiler specialize on the number.
-    return total, torch.zeros((), dtype=dtype, device=total.device) + weight
+    return torch.zeros((), dtype=dtype, device=total.device) + weight
 
 
 class _Mark(torch.autograd.Function):
@@ -74,7 +82,7 @@ class _Mark(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, total: Tensor, call: Call, scaler: Any) -> Tensor:
         ctx.call, ctx.scaler = call, scaler
-        return call.like_loss(call.mean())
+        return call.mean.detach()
 
     @staticmethod
     @compiled_only_inline
@@ -97,17 +105,20 @@ def is_call(node: Any) -> bool:
 @ordered_op("note_call")
 def _note_call(total: Tensor, weight: Tensor, tracked: bool) -> None:
     if scalers:
-        scalers[-1].note(Call(total, weight), None, hidden=tracked)
+        call = Call(scalers[-1].ledger, total, weight, compiled=True)
+        scalers[-1].note(call, tracked=False, hidden=tracked)
 
 
 @torch.library.custom_op(
     "stepwatch::through_call", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _through_call(gradient: Tensor, total: Tensor, weight: Tensor) -> Tensor:
-    call = Call(total, weight)
-    scaled = scalers[-1].through_call(call, gradient) if scalers else call.derivative(gradient)
+    if not scalers:
+        return quotient(gradient, weight).to(total.dtype)
+    call = Call(scalers[-1].ledger, total, weight, compiled=True)
+    scaled = scalers[-1].through_call(call, gradient)
     if call.counted:
-        scalers[-1].outside_terms.see_compiled_call(total, weight, gradient)
+        scalers[-1].outside_terms.see_compiled_call(call, total.dtype, gradient)
     return scaled.to(total.dtype)
 
 

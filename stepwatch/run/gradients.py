@@ -24,6 +24,7 @@ from stepwatch.distributed.topology import wrapper_ranks
 from stepwatch.loss import misuse
 from stepwatch.loss.correction import Corrector
 from stepwatch.loss.grad_scaler import Scaler
+from stepwatch.loss.ledger import CARRIED
 from stepwatch.loss.scaler import LossScaler
 from stepwatch.run import active
 from stepwatch.run.failed_backward import FailedBackward, gradients_are_zero
@@ -135,7 +136,7 @@ class GradientTracker:
             gradients = [g for p in earlier if (g := self._inventory.gradient_of(p)) is not None]
             if self._left_unstepped:
                 if gradients and self._loss.scaling is not None:
-                    self._loss.audit.see_carried_gradients(any_nonzero(gradients))
+                    self._loss.ledger.flag(CARRIED, any_nonzero(gradients))
             elif not self._progress.ready and self._all_changed(earlier):
                 # A zero_grad() with no step: the weight so far no longer stands behind anything.
                 discarded = torch.ones((), dtype=torch.bool, device=self._capture.device)

@@ -148,7 +148,11 @@ class MetricStates:
 
     def mark(self) -> None:
         """Keep the states as a step begins, in case it has to begin anew."""
-        self._marked = {(TRAIN, owner, path): _copied(m) for owner, path, m in self._adopted}
+        self._marked = {
+            (TRAIN, owner, path): _copied(metric)
+            for owner, path, metric in self._adopted
+            if not vars(metric).get("between_steps")
+        }
 
     def rewind(self) -> None:
         """Go back to the mark, in the storage that a graph may have captured."""

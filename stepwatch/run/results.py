@@ -9,7 +9,8 @@ from torch import Tensor
 
 from stepwatch.compat.trees import detached
 from stepwatch.core.progress import Progress
-from stepwatch.loss.call import loss_dtype, scalar
+from stepwatch.loss.call import scalar
+from stepwatch.loss.ledger import loss_dtype
 from stepwatch.loss.scaler import LossScaler
 from stepwatch.run import active
 

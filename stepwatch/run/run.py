@@ -317,9 +317,8 @@ class Run(Assembly):
         finally:
             plain = loss.any_plain  # One rank with no plain loss has nothing to mix.
             weighted = loss.corrects and (plain or self.ranks.size > 1)
-            audit = self._audit(weighted=weighted, plain=plain)
+            audit = self._audit(weighted=weighted, plain=plain, ends_step=True)
             self.rows.queue(progress.steps + 1, self.rows.step, audit)
-            loss.start_window()
             self.metric_states.unmark()
             progress.steps += 1
             progress.ready, progress.microbatches = False, 0
@@ -333,7 +332,7 @@ class Run(Assembly):
         try:
             self.dispatcher.call("on_epoch_end", self.rows.passes[-1])
         finally:
-            row, audit = self.rows.passes[-1], self._audit(weighted=False, plain=False)
+            row, audit = self.rows.passes[-1], self._audit()
             self.rows.queue(self.progress.steps, row, audit, self.rows.label("end"))
         if current.earlier and not current.microbatches:
             self.metric_states.drop_unclaimed()
@@ -348,10 +347,11 @@ class Run(Assembly):
         for flaw in filter(None, (describe_repeats(current), describe_gap(current))):
             self.warn_once(flaw)
 
-    def _audit(self, *, weighted: bool, plain: bool) -> Logged:
+    def _audit(self, *, weighted: bool = False, plain: bool = False, ends_step: bool = False) -> Logged:
         """Take the checks of the loss, which are judged when their row is reported."""
-        findings = self.loss.audit.take(weighted=weighted, plain=plain)
-        return Logged(("audit",), findings, partial(misuse.raise_findings, warn=self.warn_once))
+        findings = self.loss.take_findings(ends_step=ends_step)
+        evidence = misuse.evidence(findings, weighted=weighted, plain=plain)
+        return Logged(("audit",), evidence, partial(misuse.raise_findings, warn=self.warn_once))
 
     def _switch_metrics(self) -> None:
         self.metric_states.switch(self.progress.passes[-1].scope if self.progress.passes else TRAIN)

@@ -1,0 +1,108 @@
+"""The ledger of a CPU, where a value costs nothing to read, and Python beats torch on scalars."""
+
+import math
+from array import array
+from ctypes import c_float
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.compat.tensors import count_modes, has_storage
+from stepwatch.core.progress import FIELDS, WEIGHT
+from stepwatch.loss.ledger import FACTORS, START, WEIGHTS, Ledger, Power, loss_dtype
+
+_CPU = torch.device("cpu")
+_START = array("d", START)
+
+
+class FloatLedger(Ledger):
+    """It leaves the work to torch while a mode, such as a graph's recorder, has to see it."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._buffer, self._reference, self._factor = (
+            memoryview(each.view(-1).numpy()) for each in (self.buffer, self.reference, self.factor)
+        )
+
+    def open(self, total: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor]:
+        if not _readable(total, weight):
+            return super().open(total, weight)
+        weight = weight.tolist() if isinstance(weight, Tensor) else weight  # type: ignore[assignment]
+        value = total.tolist() if weight else 0.0
+        entry = torch.frombuffer(array("d", (value, weight, weight, 1)), dtype=torch.float64)
+        return entry, _scalar(value / (weight or 1), loss_dtype(total))
+
+    def pass_back(
+        self, entry: Tensor, gradient: Tensor, number: float, power: Power, *, relative: bool
+    ) -> Tensor:
+        if gradient.requires_grad or not _readable(gradient):
+            return super().pass_back(entry, gradient, number, power, relative=relative)
+        rounded = float if gradient.dtype == torch.float64 else _single
+        weight = entry.tolist()[WEIGHT]
+        passed = rounded(gradient.tolist() * rounded(number * weight if power == 1 else number))
+        passed = _divided(passed, rounded(weight)) if power == -1 else passed
+        passed = _divided(passed, self._reference[0]) if relative else passed
+        return _scalar(passed if weight else 0.0, gradient.dtype)
+
+    def count(
+        self, entry: Tensor, gradient: Tensor | None, number: float, scale: Tensor | None
+    ) -> None:
+        if not _readable(entry, gradient, scale):
+            return super().count(entry, gradient, number, scale)
+        fields = entry.tolist()
+        for field, value in enumerate(fields):
+            self._buffer[field] += value
+        self._stretch(WEIGHTS, fields[WEIGHT])
+        if gradient is not None:
+            factor = gradient.tolist() * number
+            self._stretch(FACTORS, factor if scale is None else _divided(factor, scale.item()))
+        return None
+
+    def settle(self, weight: Tensor, number: float, ranks: int) -> None:
+        if not _readable():
+            return super().settle(weight, number, ranks)
+        ratio = _divided(self._reference[0], weight.tolist())
+        self._factor[0] = ratio * number if math.isfinite(ratio * number) else 1.0
+        if 0 < ratio * ranks < math.inf:
+            self._reference[0] /= 2.0 ** min(round(math.log2(ratio * ranks)), 1)
+        return None
+
+    def take(self, first: int) -> Tensor:
+        if not _readable():
+            return super().take(first)
+        findings = torch.frombuffer(bytearray(self._buffer[FIELDS:]), dtype=torch.float64)
+        self._buffer[first:] = _START[first:]
+        return findings
+
+    def _stretch(self, field: int, value: float) -> None:
+        """Widen a range. A NaN stays, as in `torch.maximum`."""
+        buffer = self._buffer
+        if math.isnan(value) or -value > buffer[field]:
+            buffer[field] = -value
+        if math.isnan(value) or value > buffer[field + 1]:
+            buffer[field + 1] = value
+
+
+def _readable(*values: Any) -> bool:
+    if torch.compiler.is_compiling() or count_modes():
+        return False
+    for each in values:
+        if isinstance(each, Tensor) and not (
+            type(each) is Tensor and each.is_cpu and has_storage(each)
+        ):
+            return False
+    return True
+
+
+def _scalar(value: float, dtype: torch.dtype) -> Tensor:
+    value = value if dtype == torch.float64 else _single(value)  # torch refuses to overflow.
+    return torch.scalar_tensor(value, dtype=dtype, device=_CPU)
+
+
+def _single(value: float) -> float:
+    return c_float(value).value
+
+
+def _divided(value: float, divisor: float) -> float:
+    return value / divisor if divisor else value * math.inf

@@ -40,7 +40,9 @@ class StepLoss(StepAccumulator):
 
     sums: Tensor
 
-    def __init__(self, topology: Topology | None = None, device: torch.device | None = None) -> None:
+    def __init__(
+        self, topology: Topology | None = None, device: torch.device | None = None
+    ) -> None:
         super().__init__()
         # Ranks that share a batch must agree on its weight, or they do not share one.
         shares = [1, topology.leads, 1 / topology.copies] if topology else []
@@ -137,7 +139,7 @@ class MicrobatchLoss(Callback):
 
     @late
     def on_epoch_end(self, state: State) -> None:
-        if state.phase == "train" and state.progress.microbatches:  # It ends inside a step.
+        if state.phase == "train":  # It may end inside a step.
             self._add_window()
             self._carried = torch.stack(self._sums)
         if state.phase != "predict":

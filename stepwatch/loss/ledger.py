@@ -75,7 +75,9 @@ class Ledger:
         """
         weight, like = entry[WEIGHT], (gradient.device, gradient.dtype)
         empty = weight.logical_not()
-        passed = gradient * times(weight, number).to(*like) if power == 1 else times(gradient, number)
+        passed = (
+            gradient * times(weight, number).to(*like) if power == 1 else times(gradient, number)
+        )
         if power == -1:
             passed = passed / (weight + empty).to(*like)
         if relative:
@@ -111,7 +113,7 @@ class Ledger:
         self.buffer[field].masked_fill_(condition.to(self.device), 1.0)
 
     def settle(self, weight: Tensor, number: float, ranks: int) -> None:
-        """Make the factor `number * reference / weight`, and let the reference follow a rank's part.
+        """Make the factor `number * reference / weight`, and move the reference to a rank's part.
 
         It falls slowly, so that one short window does not make the next one overflow.
         """

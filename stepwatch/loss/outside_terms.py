@@ -33,7 +33,9 @@ class OutsideTerms:
         on_injection: While it is set, it is told of what injects a loss into a pass.
     """
 
-    def __init__(self, ledger: Ledger, inventory: Inventory, is_awaited: Callable[[], bool]) -> None:
+    def __init__(
+        self, ledger: Ledger, inventory: Inventory, is_awaited: Callable[[], bool]
+    ) -> None:
         self._ledger, self._inventory, self._is_awaited = ledger, inventory, is_awaited
         self._start: tuple[Tensor, Tensor] | None = None  # The pass's loss, and its gradient.
         self.on_injection: Callable[[str], None] | None = None

@@ -203,12 +203,16 @@ class LossScaler:
         """Return the gradient of a host's whole loss."""
         if not self._trains():
             return gradient
-        undivided, number = (gradient * divisor, 1) if isinstance(divisor, Tensor) else (gradient, divisor)
+        undivided, number = (
+            (gradient * divisor, 1) if isinstance(divisor, Tensor) else (gradient, divisor)
+        )
         self._count_backward(call, undivided, number)
         if self.scaling is None:
             return gradient
         if self.scaling == "weight":
-            return self.ledger.pass_back(call.entry, undivided.to(gradient), number, 1, relative=True)
+            return self.ledger.pass_back(
+                call.entry, undivided.to(gradient), number, 1, relative=True
+            )
         return undivided * (number / self.reference.value).to(gradient)
 
     def close_microbatch(self, microbatch: Microbatch) -> None:

@@ -54,7 +54,9 @@ def open_call(total, weight, bits: tl.int64, entry, mean):
     divisor = _number(bits) if weight is None else _wide(weight)
     value = tl.where(divisor == 0, 0.0, _wide(total))
     fields = tl.arange(0, _FIELDS)
-    tl.store(entry + fields, tl.where(fields == 0, value, tl.where(fields <= _WEIGHT, divisor, 1.0)))
+    tl.store(
+        entry + fields, tl.where(fields == 0, value, tl.where(fields <= _WEIGHT, divisor, 1.0))
+    )
     tl.store(mean, (value / tl.where(divisor == 0, 1.0, divisor)).to(mean.dtype.element_ty))
 
 

@@ -347,7 +347,9 @@ class Run(Assembly):
         for flaw in filter(None, (describe_repeats(current), describe_gap(current))):
             self.warn_once(flaw)
 
-    def _audit(self, *, weighted: bool = False, plain: bool = False, ends_step: bool = False) -> Logged:
+    def _audit(
+        self, *, weighted: bool = False, plain: bool = False, ends_step: bool = False
+    ) -> Logged:
         """Take the checks of the loss, which are judged when their row is reported."""
         findings = self.loss.take_findings(ends_step=ends_step)
         evidence = misuse.evidence(findings, weighted=weighted, plain=plain)

@@ -61,12 +61,19 @@ def _load(name: str, device: torch.device, wanted: Collection[str]) -> FusedKern
 
 @cache
 def _works(name: str, device: torch.device) -> bool:
+    return passes_self_check(
+        name, device, lambda: check_kernel(_load(name, device, SUMS + PEAKS), device)
+    )
+
+
+def passes_self_check(name: str, device: torch.device, check: Callable[[], None]) -> bool:
+    """Return whether `check` raises nothing, and warn if it does."""
     if is_capturing(device):
         raise no_warm_up_error()
     try:
         # The check is no part of the user's computation, so their modes must not see it.
         with no_dispatch_modes(), no_torch_function(), torch.inference_mode(False):
-            check_kernel(_load(name, device, SUMS + PEAKS), device)
+            check()
     except Exception as error:
         warnings.warn(
             f"stepwatch's {name} kernel failed its self-check on {device}, so statistics come "

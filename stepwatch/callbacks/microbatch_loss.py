@@ -1,12 +1,11 @@
 """The exact loss and gradient of a step."""
 
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler
 
-from stepwatch.compat.tensors import foreach_add_
 from stepwatch.compat.trees import tensors_in
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import name_loader
@@ -52,6 +51,11 @@ class StepLoss(StepAccumulator):
     def update(self, sums: Tensor) -> None:
         """Take the step's. No graph holds this state, so `take` can hand over a new tensor."""
         vars(self)["sums"] = sums.clone() if self._shares is None else self._shares.outer(sums)
+
+    @property
+    def own(self) -> Tensor:
+        """The copy of this rank's sums."""
+        return self.sums if self._shares is None else self.sums[0]
 
     def take(self) -> Partials:
         return {"sums": Partial(_SUMS, self.sums)}
@@ -104,12 +108,16 @@ class MicrobatchLoss(Callback):
         keys = "train/loss", "train/weight", "train/epoch_loss", "eval/loss"
         return Declaration("MicrobatchLoss", f"scaling={self._scaling!r}", keys)
 
+    def state_dict(self) -> dict[str, Any]:
+        self._catch_up()  # The run saves the metrics next.
+        return super().state_dict()
+
     @early
     def on_run_start(self, state: State) -> None:
         state.losses.weigh(self._scaling)
         topology = state.inventory.topology if state.ranks.size > 1 else None
         self._step_loss = StepLoss(topology, state.device)
-        self._sums = state.losses.window[TOTAL : DIVISOR + 1].unbind()
+        self._steps: list[Tensor] = []  # Those whose sums the epoch's loss has yet to get.
         self._carried: Tensor | None = None  # Of an open step: what an earlier epoch has counted.
 
     @early
@@ -126,30 +134,41 @@ class MicrobatchLoss(Callback):
     def on_progress(self, state: State, event: Event) -> None:
         if event.name == "late_loss" and state.phase != "train":
             self._add_microbatch(state)
+        elif event.name == "report":
+            self._catch_up()
         elif event.name == "discard" and self._carried is not None:
             self._carried.masked_fill_(event.detail, 0.0)
 
     @late
     def on_train_step_end(self, state: State) -> None:
-        if not state.progress.skipping:
-            self._add_window()
-        self._carried = None
         self._step_loss.update(state.losses.window)
+        if not state.progress.skipping:
+            self._add_step(self._step_loss.own)
+        self._carried = None
         state.log("train", self._step_loss, exact=True, finish=StepLoss.finish)
 
     @late
     def on_epoch_end(self, state: State) -> None:
         if state.phase == "train":  # It may end inside a step.
-            self._add_window()
-            self._carried = torch.stack(self._sums)
+            self._add_step(state.losses.window)
+            self._catch_up()
+            self._carried = state.losses.window.clone()
         if state.phase != "predict":
             key = "train/epoch_loss" if state.phase == "train" else "eval/loss"
             key += "" if state.loader is None else f"/{state.loader}"
             state.log(key, self._pass_loss, exact=True)
 
-    def _add_window(self) -> None:
-        sums = self._sums if self._carried is None else torch.stack(self._sums) - self._carried
-        foreach_add_([self._pass_loss.total, self._pass_loss.weight], [*sums])
+    def _add_step(self, sums: Tensor) -> None:
+        # During an evaluation, the metric has other states than these.
+        self._epoch = self._pass_loss.total, self._pass_loss.weight
+        self._steps.append(sums if self._carried is None else sums - self._carried)
+
+    def _catch_up(self) -> None:
+        if steps := vars(self).get("_steps"):
+            self._steps = []
+            sums = torch.stack(steps).sum(0)
+            self._epoch[0].add_(sums[TOTAL])
+            self._epoch[1].add_(sums[DIVISOR])
 
     def _add_microbatch(self, state: State) -> None:
         microbatch, loss = state.progress.microbatch, self._pass_loss

@@ -32,8 +32,7 @@ class Call:
 
     Attributes:
         entry: Their float64 copies, as a microbatch's entry.
-        mean: Their quotient, in the dtype of the loss.
-        compiled: Whether the caller got another tensor than `mean`, from compiled code.
+        compiled: Whether it was made in compiled code, which has a result of its own.
         counted: Whether a backward pass has gone through it.
     """
 
@@ -43,8 +42,13 @@ class Call:
         self, ledger: Ledger, total: Tensor, weight: Tensor | float, *, compiled: bool = False
     ) -> None:
         self._ledger, self.compiled = ledger, compiled
-        self.entry, self.mean = ledger.open(total, weight)
-        self.dtype = self.mean.dtype
+        self.entry, mean = ledger.open(total, weight)
+        self.dtype, self.device = mean.dtype, mean.device
+        self._means, self._memory = [mean], mean.untyped_storage()
+
+    def result(self) -> Tensor:
+        """Hand over the mean loss, once. Its graph will hold this call, which must not hold it."""
+        return self._means.pop()
 
     def derivative(self, gradient: Tensor) -> Tensor:
         """Pass a gradient back through `total / weight`, bit for bit as `quotient` does."""
@@ -56,7 +60,7 @@ class Call:
 
     def gave(self, loss: Tensor) -> bool:
         """Whether `loss` is the tensor that this call returned, perhaps changed in place since."""
-        return loss.data_ptr() == self.mean.data_ptr()
+        return loss.data_ptr() == self._memory.data_ptr()
 
     def for_returned(self, loss: Tensor) -> "Call":
         """Return the call that stands for a whole returned loss, of which this one is a term."""

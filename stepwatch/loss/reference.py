@@ -23,10 +23,10 @@ class Reference:
         self.seeded = self._saw_fp16 = False
         self._kept: Tensor | None = None
 
-    def see_forward(self, loss: Tensor) -> None:
+    def see_forward(self, device: torch.device) -> None:
         """Autocast is off again by the backward pass."""
-        if not self.seeded and torch.is_autocast_enabled(loss.device.type):
-            self._saw_fp16 |= torch.get_autocast_dtype(loss.device.type) == torch.float16
+        if not self.seeded and torch.is_autocast_enabled(device.type):
+            self._saw_fp16 |= torch.get_autocast_dtype(device.type) == torch.float16
 
     def seed(self, weight: Tensor, *, scaled: bool) -> None:
         """Guess the first step's. `scaled` says that the loss has a scale, as under fp16."""

@@ -127,7 +127,7 @@ class LossScaler:
             microbatch.calls.append(call)
         elif tracked:
             microbatch.marks += 1
-        self.reference.see_forward(call.mean)
+        self.reference.see_forward(call.device)
 
     def weigh_returned(
         self, loss: Tensor, divisor: float | Tensor, value: Tensor | None = None

@@ -82,7 +82,7 @@ class _Mark(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, total: Tensor, call: Call, scaler: Any) -> Tensor:
         ctx.call, ctx.scaler = call, scaler
-        return call.mean.detach()
+        return call.result()
 
     @staticmethod
     @compiled_only_inline

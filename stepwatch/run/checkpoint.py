@@ -26,9 +26,9 @@ def gather(run: Run) -> Checkpoint:
 
 
 def own_share(run: Run) -> bytes:
+    states = {name: callback.state_dict() for name, callback in run.callbacks.named.items()}
     metrics = run.metric_states.save(marked=_open_window(run) > 0)
-    callbacks = run.callbacks.named.items()
-    share = {name: {"state": c.state_dict(), "metrics": metrics[name]} for name, c in callbacks}
+    share = {name: {"state": state, "metrics": metrics[name]} for name, state in states.items()}
     evaluating = run.progress.passes and run.progress.phase != "train"
     means = run.rows.passes[-1].means() if evaluating else run.resumed.means
     return to_bytes(share | ({_EVALUATION: {"state": {}, "means": means}} if means else {}))

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,8 @@ _OF_PASSES = ("on_epoch_start", "on_microbatch_start", "on_epoch_end")
 _COMPLETED = ("on_train_step_end", "on_epoch_end", "on_before_report", "on_report")
 
 
-class Running(NamedTuple):
+@dataclass(slots=True)
+class Running:
     """The hook that is running, the row that it logs to, and the flag that masks it in a graph."""
 
     hook: str
@@ -51,7 +53,8 @@ class Dispatcher:
         self._stages[hook] = [list(stage) for _, stage in groupby(bounds, lambda b: b.managed)]
 
     def notify(self, name: str, detail: Any = None) -> None:
-        self.call("on_progress", None, lambda: (Event(name, detail),))
+        arguments = (Event(name, detail),)
+        self.call("on_progress", None, lambda: arguments)
 
     def call(
         self,

@@ -67,7 +67,7 @@ class Rows:
         self._reporter.queue(step, [audit, *row.take(step)], label)
 
     @outside_inference_mode()
-    @termination.held()
+    @termination.held
     def report(self, occasion: str = "the report") -> None:
         if self._reporter.uneven and self._ranks.alone:  # The rows wait for the next.
             return

@@ -301,7 +301,7 @@ class Run(Assembly):
         elif progress.all_stepped or not (interrupted or due):
             self.settle()
 
-    @termination.held()
+    @termination.held
     def end_step(self) -> None:
         self.progress.closing = self.progress.steps + 1
         self.tracker.end_step()

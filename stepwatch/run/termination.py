@@ -6,16 +6,19 @@ native, `signal.getsignal` does not show it, and it writes to a pipe on which a 
 """
 
 import faulthandler
+import functools
 import os
 import select
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from signal import SIGTERM
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
+
+Method = TypeVar("Method", bound=Callable[..., None])
 
 _HALT_PATIENCE = 0.5
 _DEADLINE = 4.0  # Seconds from the signal to the end of the process.
@@ -39,6 +42,7 @@ class _Listener:
     def __init__(self) -> None:
         self.rescues: list[Rescue] = []
         self.holds, self.held_back = 0, False
+        self.main_thread = threading.get_ident()
         self._halted = threading.Event()
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
@@ -126,25 +130,28 @@ def follow() -> None:
 
 def halt_if_signalled() -> None:
     """Stop the training for good if the process is about to end."""
-    if _listener is not None and _in_main_thread():
+    if _listener is not None and threading.get_ident() == _listener.main_thread:
         _listener.halt_if_signalled()
 
 
-@contextmanager
-def held() -> Iterator[None]:
-    """Have a handler wait for the end of a block, in which rows are on their way."""
-    if (listener := _listener) is None or not _in_main_thread():
-        yield
-        return
-    listener.halt_if_signalled()
-    listener.holds += 1
-    try:
-        yield
-    finally:
-        listener.holds -= 1
-        if listener.held_back and not listener.holds:
-            listener.held_back = False
-            signal.raise_signal(SIGTERM)
+def held(method: Method) -> Method:
+    """Have a handler wait for the end of a method, in which rows are on their way."""
+
+    @functools.wraps(method)
+    def holding(*args: Any) -> None:
+        if (listener := _listener) is None or threading.get_ident() != listener.main_thread:
+            return method(*args)
+        listener.halt_if_signalled()
+        listener.holds += 1
+        try:
+            return method(*args)
+        finally:
+            listener.holds -= 1
+            if listener.held_back and not listener.holds:
+                listener.held_back = False
+                signal.raise_signal(SIGTERM)
+
+    return cast(Method, holding)
 
 
 def _stop(rescue: Rescue) -> None:

@@ -16,6 +16,8 @@ from stepwatch.compat.tensors import count_dispatch_modes, has_storage
 from stepwatch.core.progress import FIELDS, WEIGHT
 from stepwatch.loss.ledger import FACTORS, OTHER_VALUE, START, WEIGHTS, Ledger, Power, loss_dtype
 
+OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
+
 _FIELDS, _WEIGHT, _SIZE = map(tl.constexpr, (FIELDS, WEIGHT, len(START)))
 _WEIGHTS, _FACTORS, _OTHER_VALUE = map(tl.constexpr, (WEIGHTS, FACTORS, OTHER_VALUE))
 
@@ -176,7 +178,7 @@ class TritonLedger(Ledger):
 
     def _launch(self, program: Any, *arguments: Any) -> None:
         with nullcontext() if self.buffer.is_cpu else torch.cuda.device(self.buffer.device):
-            program[(1,)](*arguments, num_warps=1, enable_fp_fusion=False)
+            program[(1,)](*arguments, **OPTIONS)
 
 
 def _bits(number: float) -> int:

@@ -70,6 +70,7 @@ def simulated_gpu() -> Iterator[None]:
     """Use Triton's kernel, and have `loop.graphed` record and replay its launches too."""
     from triton.runtime.interpreter import InterpretedFunction
 
+    import stepwatch.loss.triton_ledger
     import stepwatch.metrics.kernels.triton_kernel  # noqa: F401
 
     assert os.environ.get("TRITON_INTERPRET") == "1", "Call this through in_interpreter()."
@@ -104,7 +105,7 @@ def simulated_gpu() -> Iterator[None]:
         ):
             stack.enter_context(each)
         for name, module in list(sys.modules.items()):
-            if name.startswith("stepwatch.metrics.kernels."):
+            if name.startswith(("stepwatch.metrics.kernels.", "stepwatch.loss.triton_ledger")):
                 for attribute in stand_ins.keys() & vars(module).keys():
                     stack.enter_context(patch.object(module, attribute, stand_ins[attribute]))
         yield

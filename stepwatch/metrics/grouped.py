@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from stepwatch.compat.metrics import remove_state, unsynced_copy
+from stepwatch.compat.metrics import defaults_of, remove_state, unsynced_copy
 from stepwatch.compat.tensors import widen
 from stepwatch.metrics.accumulator import Accumulator, Partial, Partials
 from stepwatch.metrics.kernels import MOMENTS, PEAKS, SUMS, Summarizer
@@ -57,12 +57,18 @@ class _Summary(Statistic):
 
 
 class GroupedStatistics(Accumulator):
-    """Several statistics for each of several groups of tensors, and for all groups together."""
+    """Several statistics for each of several groups of tensors, and for all groups together.
+
+    Args:
+        labels: The groups. The first is `None`.
+    """
 
     def __init__(
         self, statistics: Sequence[Statistic], labels: Sequence[Label] = (None,), **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
+        if labels[0] is not None:
+            raise ValueError(f"The first label must be None, not {labels[0]!r}.")
         self.statistics = list(statistics)
         self.labels = tuple(labels)
         self._names: dict[Hashable, tuple[str, Bundle]] = {}
@@ -115,11 +121,13 @@ class GroupedStatistics(Accumulator):
             self._summarize.merge_into(vars(self)[self._summary.name], rows, groups, due)
 
     def take(self) -> Partials:
-        summary = self._summary
-        states = self._take_states(but=summary.name)
-        if self._summary.columns:
-            states[summary.name] = self._summarize.take(vars(self)[summary.name])
-        return self._partials(states)
+        summary, taken = self._summary, {}
+        if len(defaults_of(self)) > bool(summary.columns):
+            taken = self._partials(self._take_states(but=summary.name))
+        if summary.columns:
+            rows = self._summarize.take(vars(self)[summary.name])
+            taken[_SUMMARY] = Partial(summary.bundle, rows)
+        return taken
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         copy = unsynced_copy(self, {})
@@ -148,7 +156,7 @@ class GroupedStatistics(Accumulator):
         """Return each statistic's values by group, with the overall one under `None`."""
         values: dict[str, dict[Label, float]] = {}
         if self._summary.columns:
-            values = self._summary.finish(self._state(_SUMMARY).tolist(), self.labels)
+            values = self._summary.finish(self._state(_SUMMARY), self.labels)
         if not self._plans:
             return values
         states = self._partials(vars(self))
@@ -196,7 +204,8 @@ class GroupedStatistics(Accumulator):
             self._make_state(f"state_{plan.key}", plan.reduced, len(self.labels))
 
     def _partials(self, states: Mapping[str, Tensor]) -> Partials:
-        return {key: Partial(merge, states[name]) for key, (name, merge) in self._names.items()}
+        names = self._names.items()
+        return {key: Partial(merge, states[name]) for key, (name, merge) in names if name in states}
 
     def _make_state(self, key: Hashable, bundle: Bundle, rows: int, name: str = "") -> Tensor:
         if key not in self._names:

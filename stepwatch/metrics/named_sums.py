@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from stepwatch.compat.metrics import unsynced_copy
@@ -38,14 +39,15 @@ class NamedSums(StepAccumulator):
     def take(self) -> Partials:
         if not self._sums:
             return {}
-        values = torch.tensor([[v] for v in self._sums.values()], dtype=torch.float64, device="cpu")
+        values = torch.from_numpy(np.fromiter(map(float, self._sums.values()), float)[:, None])
         names: tuple[Hashable, ...] = tuple(self._sums)
         self.reset()
         return {"sums": Partial(sums(1), values, names)}
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         copy = unsynced_copy(self, {})
-        vars(copy)["_sums"] = {}
+        found = vars(copy)["_sums"] = {}
         for _, values, names in merged.values():
-            copy._sums.update(zip(names or (), values.flatten().tolist(), strict=True))
+            for name, (number,) in zip(names or (), values.tolist(), strict=True):
+                found[name] = number
         return copy

@@ -1,12 +1,15 @@
 """The statistics that come from the kernels' one-pass summaries.
 
-They are finished in Python floats: a torch call costs as much as a hundred groups do.
+They are finished in Python floats: a torch call costs as much as dozens of groups do.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from operator import truediv
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from stepwatch.metrics import catalogue, reductions
 from stepwatch.metrics.kernels import MOMENTS, PEAKS, SUMS
@@ -83,22 +86,23 @@ class Summary:
         self.name = "_".join(["summary", *self.columns])
         kinds = (reductions.Sum,) * len(SUMS) + (reductions.Max,) * len(PEAKS)
         self.bundle = reductions.Bundle((*kinds, *[reductions.Moments] * (MOMENTS in needed)))
+        self._read = {0, *_places(self.columns)}
         self._formulas = [(each.name, *_placed(FUSED[type(each)])) for each in statistics]
 
-    def finish(
-        self, rows: list[list[float]], labels: Sequence[str | None]
-    ) -> dict[str, dict[str | None, float]]:
-        """Return each statistic's values by group, with the overall one first, under `None`."""
-        seen = {label: row for label, row in zip(labels, rows, strict=True) if row[0]}
-        if not seen:
-            return {name: {} for name, _, _ in self._formulas}
-        overall = _joined(seen.values(), self.columns)
-        seen.pop(None, None)
-        names, columns = (None, *seen), list(zip(overall, *seen.values(), strict=True))
-        values = {}
+    def finish(self, state: Tensor, labels: Sequence[str | None]) -> dict[str, dict[Any, Any]]:
+        """Return each statistic's values by group. The overall one replaces the first group's."""
+        columns = state.t().tolist()
+        if len(labels) > 1:
+            _join_into_first(columns, self._read)
+        if not all(counts := columns[0]):
+            labels = list(compress(labels, counts))
+            for place in self._read:
+                columns[place] = list(compress(columns[place], counts))
+        values, column = {}, columns.__getitem__
         for name, function, places in self._formulas:
-            found = zip(names, map(function, *map(columns.__getitem__, places)), strict=True)
-            values[name] = {label: value for label, value in found if value is not None}
+            values[name] = own = dict(zip(labels, map(function, *map(column, places)), strict=True))
+            if function in (_std, _kurtosis):
+                values[name] = {label: value for label, value in own.items() if value is not None}
         return values
 
     def stored_parts(self) -> dict[str, list[int]]:
@@ -124,26 +128,20 @@ def _placed(formula: Formula) -> tuple[Callable[..., float | None], list[int]]:
     return formula.function, _places(formula.columns)
 
 
-def _joined(rows: Collection[list[float]], wanted: Iterable[str]) -> list[float]:
-    """Merge the wanted columns of rows that are not empty."""
-    joined = next(iter(rows))
-    if len(rows) == 1:
-        return joined
-    joined, columns = joined.copy(), list(zip(*rows, strict=True))
-    for name in wanted:
-        place = _PLACES[name][0]
-        if name == MOMENTS:
-            joined[place:] = _joined_moments(*columns[place:])
-        elif name in SUMS:
-            joined[place] = sum(columns[place])
-        else:
-            joined[place] = (
-                math.nan if any(map(math.isnan, columns[place])) else max(columns[place])
-            )
-    return joined
+def _join_into_first(columns: list[list[float]], places: Iterable[int]) -> None:
+    first_moment = _PLACES[MOMENTS][0]
+    for place in places:
+        column = columns[place]
+        if place < len(SUMS):
+            column[0] = sum(column)
+        elif place < first_moment:
+            column[0] = math.nan if any(map(math.isnan, column)) else max(column)
+    if moments := columns[first_moment:]:
+        for column, joint in zip(moments, _joined_moments(moments), strict=True):
+            column[0] = joint
 
 
-def _joined_moments(*columns: Sequence[float]) -> list[float]:
+def _joined_moments(columns: list[list[float]]) -> tuple[float, ...]:
     counts, means = columns[:2]
     total, pivot = sum(counts), means[counts.index(max(counts))]  # Equal means stay as they are.
     gaps = [count * (mean - pivot) for count, mean in zip(counts, means, strict=True)]
@@ -151,5 +149,6 @@ def _joined_moments(*columns: Sequence[float]) -> list[float]:
     moved = [
         reductions.Moments.shifted(count, mean - joint_mean, second, third, fourth)
         for count, mean, second, third, fourth in zip(*columns, strict=True)
+        if count
     ]
-    return [total, joint_mean, *map(sum, zip(*moved, strict=True))]
+    return total, joint_mean, *map(sum, zip((0.0, 0.0, 0.0), *moved, strict=True))

@@ -1,6 +1,5 @@
 """The accumulators of one `TensorStats`, for each kind of source."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from stepwatch.callbacks.tensor_stats import rounds
-from stepwatch.compat.metrics import children_of
 from stepwatch.distributed.names import PARAMETER_SOURCES
 from stepwatch.metrics import NamedSums, Statistic, StepAccumulator
 from stepwatch.metrics.accumulator import Partial, Partials
@@ -34,7 +32,8 @@ class SourceStatistics(StepAccumulator):
         self.groups, self.labels = groups, list(dict.fromkeys([None, *groups.values()]))
         index = {label: number for number, label in enumerate(self.labels)}
         self.indices = {name: index[label] for name, label in groups.items()}
-        self.values = GroupedStatistics(statistics, self.labels)
+        self._with_places: list[GroupedStatistics] = []
+        self.values = self._grouped(statistics)
         self.notes = NamedSums()
 
     def update(self, pieces: Sequence[Piece], due: Tensor | None = None) -> None:
@@ -49,9 +48,14 @@ class SourceStatistics(StepAccumulator):
         }
 
     def drop_slices(self) -> None:
-        for child in children_of(self).values():
-            if isinstance(child, GroupedStatistics):
-                child.drop_slices()
+        for child in self._with_places:
+            child.drop_slices()
+
+    def _grouped(self, statistics: Sequence[Statistic]) -> GroupedStatistics:
+        grouped = GroupedStatistics(statistics, self.labels)
+        if not grouped.needs_no_places:
+            self._with_places.append(grouped)
+        return grouped
 
     def _by_group(self) -> Values:
         return {} if self.notes.compute().get("missed") else self.values.compute()
@@ -71,8 +75,8 @@ class ParameterStatistics(SourceStatistics):
         drift = [each for each in statistics if isinstance(each, ReplicaDrift)]
         super().__init__([each for each in statistics if each not in drift], groups)
         self._ratios = [each.name for each in statistics if isinstance(each, UpdateRatio)]
-        self.spreads = GroupedStatistics(drift, self.labels) if drift else None
-        self.norms = GroupedStatistics([L2()], self.labels) if self._ratios else None
+        self.spreads = self._grouped(drift) if drift else None
+        self.norms = self._grouped([L2()]) if self._ratios else None
         self.updates: list[list[tuple[list[int], Partials]]] = []
 
     def set_aside(self, holders: list[int]) -> None:
@@ -107,21 +111,23 @@ class ParameterStatistics(SourceStatistics):
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         copy = super().with_states(merged)
-        found: dict[int, dict[int, Partials]] = defaultdict(lambda: defaultdict(dict))
+        found: dict[int, dict[int, Partials]] = {}
         for name, state in merged.items():
             if name[0] == "updates":
-                found[name[1]][name[2]][name[3]] = state
+                found.setdefault(name[1], {}).setdefault(name[2], {})[name[3]] = state
         if found:
             pooled = rounds.pooled([[own[n] for n in sorted(own)] for own in found.values()])
             vars(copy)["_rounds"] = list(map(self.values.with_states, pooled))
         return copy
 
     def unknown(self) -> list[str]:
-        return sorted({name for (name, _), vote in self.notes.compute().items() if vote < 0})
+        votes = self.notes.compute()
+        return sorted({name for (name, _), vote in votes.items() if vote < 0}) if votes else []
 
     def _by_group(self) -> Values:
-        values = rounds.compute(self._rounds or [self.values])
-        values |= {} if self.spreads is None else self.spreads.compute()
+        values = rounds.compute(self._rounds) if self._rounds else self.values.compute()
+        if self.spreads is not None:
+            values |= self.spreads.compute()
         if self.norms is not None:
             norms = self.norms.compute()["l2"]
             for name in self._ratios:

@@ -50,6 +50,10 @@ class Call:
         """Hand over the mean loss, once. Its graph will hold this call, which must not hold it."""
         return self._means.pop()
 
+    def mean(self) -> Tensor:
+        """Work it out anew: the user may have changed the result in place."""
+        return mean_of(self.entry).to(self.device, self.dtype)
+
     def derivative(self, gradient: Tensor) -> Tensor:
         """Pass a gradient back through `total / weight`, bit for bit as `quotient` does."""
         return self._ledger.pass_back(self.entry, gradient, 1, -1, relative=False)

@@ -21,15 +21,14 @@ class FloatLedger(Ledger):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._buffer, self._reference, self._factor = (
-            memoryview(each.view(-1).numpy()) for each in (self.buffer, self.reference, self.factor)
-        )
+        self._buffer, self._reference = _floats(self.buffer), _floats(self.reference)
+        self._factor = _floats(self.factor)
 
     def open(self, total: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor]:
         if not _readable(total, weight):
             return super().open(total, weight)
-        weight = weight.tolist() if isinstance(weight, Tensor) else weight  # type: ignore[assignment]
-        value = total.tolist() if weight else 0.0
+        weight = _number(weight)
+        value = _number(total) if weight else 0.0
         entry = torch.frombuffer(array("d", (value, weight, weight, 1)), dtype=torch.float64)
         return entry, _scalar(value / (weight or 1), loss_dtype(total))
 
@@ -40,7 +39,7 @@ class FloatLedger(Ledger):
             return super().pass_back(entry, gradient, number, power, relative=relative)
         rounded = float if gradient.dtype == torch.float64 else _single
         weight = entry.tolist()[WEIGHT]
-        passed = rounded(gradient.tolist() * rounded(number * weight if power == 1 else number))
+        passed = rounded(_number(gradient) * rounded(number * weight if power == 1 else number))
         passed = _divided(passed, rounded(weight)) if power == -1 else passed
         passed = _divided(passed, self._reference[0]) if relative else passed
         return _scalar(passed if weight else 0.0, gradient.dtype)
@@ -55,14 +54,14 @@ class FloatLedger(Ledger):
             self._buffer[field] += value
         self._stretch(WEIGHTS, fields[WEIGHT])
         if gradient is not None:
-            factor = gradient.tolist() * number
+            factor = _number(gradient) * number
             self._stretch(FACTORS, factor if scale is None else _divided(factor, scale.item()))
         return None
 
     def settle(self, weight: Tensor, number: float, ranks: int) -> None:
         if not _readable():
             return super().settle(weight, number, ranks)
-        ratio = _divided(self._reference[0], weight.tolist())
+        ratio = _divided(self._reference[0], _number(weight))
         self._factor[0] = ratio * number if math.isfinite(ratio * number) else 1.0
         if 0 < ratio * ranks < math.inf:
             self._reference[0] /= 2.0 ** min(round(math.log2(ratio * ranks)), 1)
@@ -82,6 +81,14 @@ class FloatLedger(Ledger):
             buffer[field] = -value
         if math.isnan(value) or value > buffer[field + 1]:
             buffer[field + 1] = value
+
+
+def _floats(tensor: Tensor) -> Any:
+    return tensor.view(-1).numpy().data
+
+
+def _number(value: Any) -> float:
+    return value.tolist() if isinstance(value, Tensor) else value  # type: ignore[return-value]
 
 
 def _readable(*values: Any) -> bool:

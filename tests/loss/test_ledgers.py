@@ -103,7 +103,8 @@ def test_programs_compile_for_sm_90():
         types = narrow | ({"total": "*bf16", "weight": "*i64"} if name == "open_call" else {})
         signature = {p.name: p.annotation or types.get(p.name, "*fp64") for p in program.params}
         target = GPUTarget("cuda", 90, 32)
-        ptx = triton.compile(ASTSource(program, signature), target, triton_ledger.OPTIONS).asm["ptx"]
+        source = ASTSource(program, signature)
+        ptx = triton.compile(source, target, triton_ledger.OPTIONS).asm["ptx"]
         assert "div.full" not in ptx and "div.approx" not in ptx
 
 

@@ -161,9 +161,9 @@ class TrainerLoss:
         if microbatch is None or not self._division.left_to_subclass(counted=counted or evaluates):
             return loss
         call = next(chain(microbatch.calls[-1:], calls_behind(loss)), None)
-        if call is None or call.result is None:
+        if call is None or call.compiled:
             return loss
-        return loss * self._division.window_between(loss.detach(), call.result)
+        return loss * self._division.window_between(loss.detach(), call.mean())
 
     def _for_own_metric(self, result: Any, counts: Counts) -> Any:
         """The Trainer averages the ranks' losses, so give a rank's mean its share of the labels."""

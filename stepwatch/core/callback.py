@@ -30,6 +30,8 @@ class Declaration(NamedTuple):
         not_capturable: Why a graph cannot hold its part of a step, and what to use instead.
         replicated: Whether its `state_dict` follows from the rows, and is that of every rank.
         starts_early: Whether its unmanaged hooks also follow the host's setup, before the run.
+        summarizes: The columns that it asks of `state.summarize_gradients` in
+            `on_gradients_ready`, if it reads gradients in no other way.
 
     Example:
         >>> class Named(Callback):
@@ -45,6 +47,7 @@ class Declaration(NamedTuple):
     not_capturable: str | None = None
     replicated: bool = False
     starts_early: bool = False
+    summarizes: Collection[str] = ()
 
 
 class Callback:

@@ -15,6 +15,7 @@ class Hook:
     function: Callable[..., None]
     priority: float
     managed: bool
+    read_only: bool = False
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner: Any = owner
@@ -27,7 +28,9 @@ class Hook:
         self.__get__(callback)(*args)
 
 
-def hook(*, priority: float = 0, managed: bool = True) -> Callable[[Method], Method]:
+def hook(
+    *, priority: float = 0, managed: bool = True, read_only: bool = False
+) -> Callable[[Method], Method]:
     """Mark a hook that runs once, in its place, whatever a subclass overrides or calls.
 
     Args:
@@ -35,6 +38,8 @@ def hook(*, priority: float = 0, managed: bool = True) -> Callable[[Method], Met
         managed: If false, the hook does for itself what the run otherwise does for it: it keeps to
             `state.schedule`, masks its work in a graph by `state.graph`, and raises a `GuardError`
             or calls `skip_step` on all ranks at once. It also hears of a resumed epoch's start.
+        read_only: A promise that it changes no gradient. It then shares the pass behind
+            `state.summarize_gradients` with the hooks around it.
 
     Example:
         >>> import stepwatch as sw
@@ -44,9 +49,9 @@ def hook(*, priority: float = 0, managed: bool = True) -> Callable[[Method], Met
         ...         for parameter in state.model.parameters():
         ...             parameter.grad.clamp_(-1, 1)
     """
-    marked: Any = partial(Hook, priority=priority, managed=managed)
+    marked: Any = partial(Hook, priority=priority, managed=managed, read_only=read_only)
     return marked
 
 
-early = hook(priority=-1, managed=False)
-late = hook(priority=1, managed=False)
+early = hook(priority=-1, managed=False, read_only=True)
+late = hook(priority=1, managed=False, read_only=True)

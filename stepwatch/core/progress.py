@@ -147,6 +147,7 @@ class Progress:
         updating: The optimizers that this update is for.
         applied: Whether an optimizer has stepped on it.
         edited: Whether the script had changed its gradients by hand before they were ready.
+        summarized: Whether nothing can have changed them since they were last summarized.
         dropped: Whether a callback has skipped it.
         take_turns: Whether an optimizer has stepped without another that had gradients or a turn.
         stepped: The optimizers that have stepped in the step, or were skipped by the scaler.
@@ -163,7 +164,7 @@ class Progress:
         self.last_phase: Phase = "train" if training else "eval"
         self.last_backward = -1
         self.ready = self.idle = self.closed = False
-        self.applied = self.edited = self.dropped = self.take_turns = False
+        self.applied = self.edited = self.summarized = self.dropped = self.take_turns = False
         self.updating = optimizers
         self.stepped: list[Optimizer] = []
         self.skipped: set[int] = set()

@@ -173,6 +173,18 @@ class State(RunScoped, ABC):
         """In `on_gradients_ready`: this rank's parts. Over all ranks, each element comes once."""
 
     @abstractmethod
+    def summarize_gradients(self, *columns: str, as_stored: bool = False) -> Any:
+        """Where `gradients` can be read: return a `GradientSummary` of them as they are now.
+
+        Hooks that are `read_only` share one pass. Any other takes a pass for each call.
+
+        Args:
+            columns: Those that will be read, out of `count`, `sum`, `abs_sum`, `square_sum`,
+                `zeros`, `nonfinite`, `max` and `negated_min`.
+            as_stored: Take no collective, even for a DTensor that is yet to be reduced.
+        """
+
+    @abstractmethod
     def log(
         self,
         key: str,

@@ -1,6 +1,7 @@
 """Where a host keeps its gradients, and how they are scaled in place."""
 
 from collections.abc import Sequence
+from operator import add, attrgetter, le
 from typing import cast
 
 import torch
@@ -10,6 +11,8 @@ from stepwatch.compat.autograd import version_of
 from stepwatch.compat.tensors import foreach_mul_, group_by_device_and_dtype, uncoalesced_values
 from stepwatch.compat.trees import local
 from stepwatch.metrics.kernels.freed import require_memory
+
+_nbytes_of = attrgetter("nbytes")
 
 
 def stored_values(gradient: Tensor) -> Tensor:
@@ -78,6 +81,19 @@ class GradientSource:
                 for gradient in gradients:
                     torch.atleast_1d(gradient).mul_(wide.view(1))
         return True
+
+
+def lie_apart(tensors: list[Tensor]) -> bool:
+    """Whether there are any, and they are plain dense tensors that share no memory."""
+    if set(map(type, tensors)) != {Tensor}:
+        return False
+    try:
+        starts = list(map(Tensor.data_ptr, tensors))
+    except RuntimeError:  # One is sparse.
+        return False
+    ends = sorted(map(add, starts, map(_nbytes_of, tensors)))
+    starts.sort()
+    return all(map(le, ends, starts[1:]))
 
 
 def _overlapping(tensors: list[Tensor]) -> list[int]:

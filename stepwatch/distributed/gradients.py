@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwatch.compat.distributed import is_dtensor
-from stepwatch.distributed.collectives import is_partial, laid_out_like
+from stepwatch.distributed.collectives import laid_out_like
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.shard import Shard
 from stepwatch.metrics.kernels.freed import require_memory
@@ -20,6 +19,17 @@ def name_freed_gradient(inventory: Inventory) -> None:
     require_memory(list(held.values()), lambda index: f"The gradient of {list(held)[index]}")
 
 
+def lay_out(inventory: Inventory, reduced: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    """Add to `reduced` the gradients that have to be laid out like their parameters, and return it.
+
+    All ranks must ask.
+    """
+    if odd := [p for p in inventory.dtensors if p not in reduced and inventory.is_odd(p)]:
+        gradients: list[Any] = list(map(inventory.gradient_of, odd))
+        reduced.update(zip(odd, laid_out_like(gradients, odd), strict=True))
+    return reduced
+
+
 class GradientParts(Mapping[str, Tensor]):
     """By name, the parts that this rank should count. They share memory with the gradients.
 
@@ -28,10 +38,7 @@ class GradientParts(Mapping[str, Tensor]):
     """
 
     def __init__(self, inventory: Inventory, reduced: dict[Tensor, Tensor]) -> None:
-        self._inventory, self._reduced, read = inventory, reduced, inventory.gradient_of
-        odd = [p for p in inventory.dtensors if p not in reduced and self._is_odd(p)]
-        if odd:
-            reduced.update(zip(odd, laid_out_like(list(map(read, odd)), odd), strict=True))
+        self._inventory, self._reduced = inventory, lay_out(inventory, reduced)
 
     def of(self, shards: Sequence[Shard]) -> list[Tensor | None]:
         """Return the values of any of `state.inventory.shards`, also of spare copies."""
@@ -58,9 +65,3 @@ class GradientParts(Mapping[str, Tensor]):
         inventory.require_known_layout(list(inventory.aliases))
         pairs = zip(shards, self.of(shards), strict=True)
         return {shard.name: part for shard, part in pairs if part is not None}
-
-    def _is_odd(self, parameter: Any) -> bool:
-        gradient: Any = self._inventory.gradient_of(parameter)
-        return is_dtensor(gradient) and (
-            gradient.placements != parameter.placements or is_partial(parameter)
-        )

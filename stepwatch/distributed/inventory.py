@@ -127,6 +127,13 @@ class Inventory:
         """Whether this update applies its gradient. With no optimizer to go by, all are."""
         return id(shard.parameter) in self.updated or not self.optimized
 
+    def is_odd(self, dtensor: Any) -> bool:
+        """Whether its gradient is laid out otherwise than it, or is yet to be reduced."""
+        gradient: Any = self.gradient_of(dtensor)
+        return is_dtensor(gradient) and (
+            gradient.placements != dtensor.placements or is_partial(dtensor)
+        )
+
     def require_known_layout(self, names: Sequence[str]) -> None:
         for name in names:
             if name in self._problems:

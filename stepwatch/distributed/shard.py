@@ -25,6 +25,7 @@ class Shard:
         copies: The ranks that hold this same part.
         counts: Whether this rank is the one of them whose values go into statistics.
         size: How many elements it has.
+        is_whole: Whether it is all that this rank has of its parameter.
         simple: Whether the parameter's own tensor is exactly this part.
     """
 
@@ -32,7 +33,8 @@ class Shard:
         self.name, self.parameter = holding.naming.name, holding.parameter
         self.copies, self.counts = position.copies, rank == position.copies[0] and holding.size > 0
         self.size, self._window = holding.size, holding.window
-        self.simple = holding.window is None and not is_dtensor(holding.parameter)
+        self.is_whole = holding.window is None
+        self.simple = self.is_whole and not is_dtensor(holding.parameter)
         identity, part, shape = (self.name, position.owner), holding.part, holding.scheme.shape
         salt = (zlib.crc32(self.name.encode()) + (position.owner or 0)) << 30
         self._cuts: list[tuple[slice, int, Place]] = []

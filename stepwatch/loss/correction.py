@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from stepwatch.core.capture import Capture
 from stepwatch.core.errors import WarnOnce
 from stepwatch.core.progress import DIVISOR, Progress
+from stepwatch.distributed.gradient_pass import GradientPass
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.loss import misuse
 from stepwatch.loss.scaler import LossScaler
@@ -20,6 +21,7 @@ class Corrector:
     _capture: Capture
     _inventory: Inventory
     _loss: LossScaler
+    _pass: GradientPass
     _warn: WarnOnce
     _inferred: bool  # If so, plain losses must take no collective in the job's own group.
 
@@ -68,7 +70,7 @@ class Corrector:
         loss.ledger.settle(total, topology.gradient_divisor * topology.copies, topology.stage_size)
         loss.correction = loss.ledger.factor
         # Gradients that were there and are gone have been dropped on purpose.
-        any_now = inventory.source.multiply(inventory.parameters, loss.correction)
+        any_now = self._pass.multiply(loss.correction)
         if any_now is False and not had_gradients and loss.weighted and self._size == 1:
             raise RuntimeError(misuse.NO_GRADIENTS)
 

@@ -13,6 +13,7 @@ from stepwatch.core.errors import WarnOnce
 from stepwatch.core.progress import Progress
 from stepwatch.core.state import State
 from stepwatch.distributed.devices import main_device
+from stepwatch.distributed.gradient_pass import GradientPass
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.names import unwrapped
 from stepwatch.distributed.ranks import Ranks
@@ -90,7 +91,10 @@ class Assembly(StepEvents):
         step = progress, capture, inventory
         listeners = self.on_result, lambda: self.tracker.before_backward()
         self.loss = LossScaler(*step, self.grad_scaler, cleanup, self.warn_once, *listeners)
-        self.corrector = Corrector(*step, self.loss, self.warn_once, setup.inferred)
+        self.gradient_pass = GradientPass(*step, callbacks.summary_readers())
+        self.corrector = Corrector(
+            *step, self.loss, self.gradient_pass, self.warn_once, setup.inferred
+        )
         scalers = self.loss, self.corrector, self.grad_scaler
         warn = self.warn_once if settings.shield else None
         self.tracker: GradientTracker = GradientTracker(self, *step, *scalers, warn)
@@ -135,7 +139,7 @@ class Assembly(StepEvents):
         # A skip is settled once everyone who may ask for one has had a turn.
         ready = hooks["on_gradients_ready"] = list(hooks["on_gradients_ready"])
         asking = [n for n, bound in enumerate(ready, 1) if bound.managed or bound.priority <= 0]
-        settle = Bound(Callback(), lambda _: self.skipping.settle(), managed=False)
+        settle = Bound(Callback(), lambda _: self.skipping.settle(), managed=False, read_only=True)
         ready.insert(max(asking, default=0), settle)
         for hook, bounds in hooks.items():
             self.dispatcher.bind(hook, bounds)

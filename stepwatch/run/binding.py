@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from stepwatch.core.callback import HOOKS, Callback, Declaration
 from stepwatch.core.hooks import Hook
+from stepwatch.distributed.gradient_pass import Reader
+from stepwatch.distributed.gradient_summary import check_columns
 
 # A managed hook is taken to read whatever it can.
 _IMPLIED = {
@@ -21,6 +23,7 @@ class Bound(NamedTuple):
     function: Callable[..., None]
     priority: float = 0
     managed: bool = True
+    read_only: bool = False
 
 
 class Callbacks:
@@ -72,6 +75,10 @@ class Callbacks:
         declaring = self.declaring(lambda declared: what in declared.reads)
         return [*declaring.values(), *self.managed(*hooks or _IMPLIED[what])]
 
+    def summary_readers(self) -> list[Reader]:
+        pairs = ((each, self.declared[name].summarizes) for name, each in self.named.items())
+        return [(each._schedule, frozenset(columns)) for each, columns in pairs if columns]
+
     def settings(self) -> set[str]:
         """Describe what all ranks must agree on."""
         shared = {
@@ -93,7 +100,7 @@ def _bound(callback: Callback, hook: str) -> Iterator[Bound]:
     for kind in reversed(type(callback).__mro__):
         if isinstance(marked := vars(kind).get(hook), Hook):
             function = MethodType(marked.function, callback)
-            yield Bound(callback, function, marked.priority, marked.managed)
+            yield Bound(callback, function, marked.priority, marked.managed, marked.read_only)
     method = getattr(callback, hook)
     if getattr(method, "__func__", None) is not getattr(Callback, hook):
         yield Bound(callback, method)
@@ -108,6 +115,7 @@ def _declaration(callback: Callback) -> Declaration:
             f"In {type(callback).__name__}.declare(), keys must be a list, and reads a list of "
             "'gradients' or 'outputs'."
         )
+    check_columns(declared.summarizes, f"In {type(callback).__name__}.declare(), summarizes")
     # One rank alone may skip a step, so the others must know beforehand that they are to ask.
     members = [m for owner in (callback, *type(callback).__mro__) for m in vars(owner).values()]
     members = [m.function if isinstance(m, Hook) and m.managed else m for m in members]

@@ -77,6 +77,7 @@ class Clipping:
         clipped = {parameter: parameter.grad for parameter in copies}
         for parameter, copy in copies.items():
             parameter.grad, self._shown[parameter] = copy, (copy, version_of(copy))
+        self._progress.summarized &= not copies
         try:
             yield
         finally:
@@ -87,6 +88,7 @@ class Clipping:
             )
             for parameter in kept:
                 parameter.grad = clipped[parameter]
+        self._progress.summarized &= not (shown or scaler.enabled)
         if changed:
             raise RuntimeError(misuse.CHANGED_AFTER_CLIPPING)
         self._correct_norms()

@@ -96,6 +96,7 @@ class Dispatcher:
             if scheduled and not capture.wants(schedule):
                 continue
             self.running = Running(hook, bound, row, capture.flag(schedule))
+            progress.summarized &= bound.read_only
             try:
                 with outside_inference_mode():
                     if call_in_graph:
@@ -119,6 +120,7 @@ class Dispatcher:
         outer, verdicts = self.running, []
         for bound in stage:
             self.running = Running(hook, bound, row)
+            self._progress.summarized &= bound.read_only
             try:
                 bound.function(self.state, *arguments())
             except GuardError as error:

@@ -222,6 +222,7 @@ class Run(Assembly):
             stepping: One that is about to step, perhaps with others.
             parameters: Those that are about to be clipped, which tells as much.
         """
+        self.progress.summarized = False  # The caller's own code has run.
         self.end_abandoned(training_too=False)
         unwatched = not (self.progress.passes or self.progress.microbatches)
         # Loading an optimizer's state may step it too, but follows no backward pass.

@@ -54,5 +54,5 @@ class Skipping:
     def _drop(self) -> None:
         progress, inventory = self._progress, self._inventory
         progress.skipped.add(progress.steps + 1)
-        progress.dropped = True
+        progress.dropped, progress.summarized = True, False
         inventory.source.drop([p for p in inventory.parameters if not inventory.waits(p)])

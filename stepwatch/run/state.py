@@ -11,7 +11,8 @@ from torchmetrics import Metric, MetricCollection
 from stepwatch.core.errors import listed
 from stepwatch.core.schedule import Schedule
 from stepwatch.core.state import State
-from stepwatch.distributed.gradients import GradientParts
+from stepwatch.distributed.gradient_summary import GradientSummary, check_columns
+from stepwatch.distributed.gradients import GradientParts, lay_out
 from stepwatch.metrics.accumulator import Accumulator
 from stepwatch.run import failure
 from stepwatch.run.dispatch import Running
@@ -70,6 +71,19 @@ class RunState(State):
                 "did not exist at the start. Make them part of the model before the run begins."
             )
         return GradientParts(run.inventory, run.reduced_gradients)
+
+    def summarize_gradients(self, *columns: str, as_stored: bool = False) -> GradientSummary:
+        run, what = self._run, "state.summarize_gradients()"
+        applying = run.applying is not None
+        running = self._in(what) if applying else self._in(what, "on_gradients_ready")
+        check_columns(columns, what)
+        reduced = {} if applying or as_stored else run.reduced_gradients
+        if run.inventory.dtensors and not as_stored:
+            lay_out(run.inventory, reduced)
+        # A graph undoes what a managed hook writes in a step that is not due.
+        shared = running.bound.read_only and running.due is None
+        reader = running.bound.callback._schedule, frozenset(columns)
+        return run.gradient_pass.summary(reader, reduced, shared=shared, alone=applying)
 
     def log(
         self, key: str, value: Any, weight: Any = 1, *, exact: bool = False, finish: Any = None

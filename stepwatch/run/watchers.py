@@ -51,7 +51,7 @@ class Watchers:
             self._loss.follow_backward()
         queue: Queue = None
         if hook.managed:
-            bound = hook._replace(function=function)
+            bound = hook._replace(function=function, read_only=False)
             if source == "output_grad":
                 self._waiting.append((bound, names, queue := []))
                 self._capture.queues.append(queue)

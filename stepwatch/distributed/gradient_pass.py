@@ -1,0 +1,169 @@
+"""The one pass over an update's gradients, which scales them and summarizes them for all."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.compat.trees import local
+from stepwatch.core.capture import Capture
+from stepwatch.core.progress import Progress
+from stepwatch.core.schedule import Schedule
+from stepwatch.distributed.gradient_source import GradientSource, lie_apart
+from stepwatch.distributed.gradient_summary import GradientSummary, Owners
+from stepwatch.distributed.inventory import Inventory
+from stepwatch.metrics.kernels import Summarizer
+from stepwatch.metrics.pieces import as_real
+
+Reader = tuple[Schedule, frozenset[str]]  # When it reads the summary, and which columns.
+
+_MOST_OWNERS = 16  # Which parameters have a gradient may vary, as with experts.
+
+
+class GradientPass:
+    """Keeps the latest summary, which holds as long as `progress.summarized`.
+
+    Args:
+        readers: Those that have declared themselves, so that one pass can serve them all.
+    """
+
+    def __init__(
+        self, progress: Progress, capture: Capture, inventory: Inventory, readers: Sequence[Reader]
+    ) -> None:
+        self._progress, self._capture, self._inventory = progress, capture, inventory
+        self._readers = readers
+        self._kernels: dict[frozenset[str], Summarizer] = {}
+        self._listed: object = None
+        self._listings: dict[int, _Listing] = {}
+        self._latest: GradientSummary | None = None
+        self._of: tuple[object, bool] = None, False  # Its listing, and if any had to be laid out.
+        self._masked_for: list[Schedule] | None = None
+
+    def multiply(self, factor: Tensor) -> bool:
+        """Scale all gradients, and return whether there was any."""
+        inventory, listing = self._inventory, self._listing()
+        if listing.covers_all and (due := self._due()):
+            owners, gradients = listing.gradients()
+            if lie_apart(gradients) and not any(map(inventory.is_odd, inventory.dtensors)):
+                self._keep(self._read(owners, gradients, due, factor), listing, due, False)
+                return True
+        return inventory.source.multiply(inventory.parameters, factor)
+
+    def summary(
+        self, reader: Reader, reduced: Mapping[Tensor, Tensor], *, shared: bool, alone: bool
+    ) -> GradientSummary:
+        """Return the summary of the gradients as they are.
+
+        Args:
+            reduced: By parameter, what stands in for a gradient that is not laid out like it.
+            shared: Whether the caller changes no gradient, and so may take and leave a summary.
+            alone: Whether the declared readers have had their turn.
+        """
+        (schedule, columns), listing, latest = reader, self._listing(), self._latest
+        if (
+            shared
+            and latest is not None
+            and self._progress.summarized
+            and self._of == (listing, bool(reduced))
+            and columns <= latest.columns
+            and (self._masked_for is None or schedule in self._masked_for)
+        ):
+            return latest
+        due = [reader] if alone or not shared else [reader, *self._due()]
+        summary = self._read(*listing.gradients(reduced), due)
+        if shared:
+            self._keep(summary, listing, due, bool(reduced))
+        return summary
+
+    def _due(self) -> list[Reader]:
+        return [reader for reader in self._readers if self._capture.wants(reader[0])]
+
+    def _flag(self, due: list[Reader]) -> list[Tensor]:
+        """Return the flags of which a graph must have one set to read, or none if it always does."""
+        flags: list[Any] = [self._capture.flag(schedule) for schedule, _ in due]
+        return list(dict.fromkeys(flags)) if all(map(is_not, flags, repeat(None))) else []
+
+    def _read(
+        self, owners: Owners, values: list[Tensor], due: list[Reader], scale: Tensor | None = None
+    ) -> GradientSummary:
+        columns = frozenset().union(*[columns for _, columns in due])
+        if (kernel := self._kernels.get(columns)) is None:
+            kernel = self._kernels[columns] = Summarizer(columns)
+        flags = self._flag(due)
+        rows = kernel(values, reduce(torch.logical_or, flags) if flags else None, scale=scale)
+        if rows.device != self._capture.device:
+            rows = rows.to(self._capture.device)
+        return GradientSummary(rows, columns, owners, kernel)
+
+    def _keep(
+        self, summary: GradientSummary, listing: "_Listing", due: list[Reader], laid_out: bool
+    ) -> None:
+        self._latest, self._of, self._progress.summarized = summary, (listing, laid_out), True
+        masked = self._capture.in_region and self._flag(due)
+        self._masked_for = [schedule for schedule, _ in due] if masked else None
+
+    def _listing(self) -> "_Listing":
+        inventory = self._inventory
+        if self._listed is not inventory.parameters:
+            self._listed, self._listings = inventory.parameters, {}
+        if (listing := self._listings.get(id(inventory.updated))) is None:
+            listing = self._listings[id(inventory.updated)] = _Listing(inventory)
+        return listing
+
+
+class _Listing:
+    """The parameters of one kind of update: all but those that wait for another optimizer's.
+
+    Attributes:
+        covers_all: Whether to multiply what `gradients` returns is all that the source would do.
+    """
+
+    def __init__(self, inventory: Inventory) -> None:
+        shards = [shard for shard in inventory.shards if not inventory.waits(shard.parameter)]
+        others = [p for p in inventory.unsurveyed if not inventory.waits(p)]
+        self._shards = [*shards, *[None] * len(others)]
+        self._parameters = [*(shard.parameter for shard in shards), *others]
+        self._counted = {shard: 0 for shard in shards if shard.counts and inventory.trained(shard)}
+        self._owners: dict[tuple[bool, ...], Owners] = {}
+        self._all = Owners(tuple(self._shards), self._counted)
+        self._whole = all(s.is_whole for s in shards) and not any(
+            parameter.is_complex() for parameter in self._parameters
+        )
+        source = inventory.source
+        self._read: Callable[[Tensor], Any] = (
+            attrgetter("grad") if _inherits(source, "read") else source.read
+        )
+        each_once = sorted(map(id, self._parameters)) == sorted(map(id, inventory.parameters))
+        self.covers_all = self._whole and each_once and _inherits(source, "multiply")
+
+    def gradients(
+        self, reduced: Mapping[Tensor, Tensor] | None = None
+    ) -> tuple[Owners, list[Tensor]]:
+        """Return the real values of each shard that has a gradient."""
+        found, owners = list(map(self._read, self._parameters)), self._all
+        if reduced:
+            found = list(map(reduced.get, self._parameters, found))
+        kinds = set(map(type, found))
+        if type(None) in kinds:
+            present = tuple(map(is_not, found, repeat(None)))
+            found, owners = list(compress(found, present)), self._owners_of(present)
+        if not self._whole:
+            pairs = zip(owners.shards, found, strict=True)
+            return owners, [as_real(s.own_part(g) if s else local(g)) for s, g in pairs]
+        return owners, found if kinds <= {Tensor, type(None)} else list(map(local, found))
+
+    def _owners_of(self, present: tuple[bool, ...]) -> Owners:
+        if (owners := self._owners.get(present)) is None:
+            if len(self._owners) == _MOST_OWNERS:
+                self._owners.popitem()
+            shards = tuple(compress(self._shards, present))
+            owners = self._owners[present] = Owners(shards, self._counted)
+        return owners
+
+
+def _inherits(source: GradientSource, method: str) -> bool:
+    return getattr(getattr(source, method), "__func__", None) is getattr(GradientSource, method)

@@ -18,13 +18,10 @@ from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.shard import Shard
 from stepwatch.metrics import StepAccumulator
 from stepwatch.metrics.accumulator import Partial, Partials
-from stepwatch.metrics.kernels.columns import SUMS
-from stepwatch.metrics.kernels.summarizer import Summarizer
-from stepwatch.metrics.pieces import as_real
 from stepwatch.metrics.reductions import maxima, sums
 
 _BEFORE, _APPLIED, _UPDATES = range(3)  # Two sums of squares, and how many updates they are of.
-_SQUARES = SUMS.index("square_sum")
+_SQUARES = "square_sum"
 _ROUNDING = 1e-12  # Of a float64 sum, whose order a kernel may vary.
 _UNSCALING = 1e-6  # A loss scale may be taken off twice, in ways that round differently.
 
@@ -41,7 +38,6 @@ class _Updates:
         self.sums = torch.zeros(3, dtype=torch.float64, device=device)
         self._latest = self.sums.new_tensor([0, 0, 1])
         self._fields = self._latest.unbind()
-        self._summarize = Summarizer(["square_sum"])
         self._listed: tuple[object, object] = None, None
         self._note_rates("first", "initial_lr")
 
@@ -49,13 +45,8 @@ class _Updates:
         if field == _BEFORE and state.progress.edited:  # What they were before is lost.
             self._fields[_BEFORE].fill_(math.nan)
             return
-        gradients: Any = state.gradients
-        found = gradients.of(self._counted_shards(state.inventory))
-        if parts := [as_real(part) for part in found if part is not None]:
-            summary = self._summarize(parts, state.graph.flag(state.schedule), joined=True)
-            self._fields[field].copy_(summary[0, _SQUARES])
-        else:
-            self._latest[:_UPDATES].zero_()
+        counted = self._counted_shards(state.inventory)
+        self._fields[field].copy_(state.summarize_gradients(_SQUARES).total(_SQUARES, counted))
 
     def count(self, *, scaled: bool) -> None:
         update = self._latest
@@ -69,13 +60,13 @@ class _Updates:
         self.sums.add_(update)
         self._note_rates("now", "lr")
 
-    def _counted_shards(self, inventory: Inventory) -> list[Shard]:
+    def _counted_shards(self, inventory: Inventory) -> dict[Shard, int]:
         if self._listed[0] is not inventory.shards or self._listed[1] is not inventory.optimized:
             self._listed = inventory.shards, inventory.optimized
             held = set(map(id, held_by(self.optimizer)))
             own = [shard for shard in inventory.shards if id(shard.parameter) in held]
             inventory.require_known_layout([shard.name for shard in own])
-            self._shards = [shard for shard in own if shard.counts]
+            self._shards = {shard: 0 for shard in own if shard.counts}
         return self._shards
 
     def _note_rates(self, when: str, key: str) -> None:
@@ -174,7 +165,9 @@ class OptimizerStats(Callback):
     def declare(self) -> Declaration:
         keys = [f"optimizer/{name}" for name in ("lr", "clipped", "grad_l2")]
         settings = str(self._schedule)
-        return Declaration(settings=settings, keys=keys, reads=["gradients"], replicated=True)
+        return Declaration(
+            settings=settings, keys=keys, reads=["gradients"], replicated=True, summarizes=[_SQUARES]
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"by_group": self._by_group}

@@ -37,6 +37,7 @@ class GradientPass:
         self._progress, self._capture, self._inventory = progress, capture, inventory
         self._readers = readers
         self._kernels: dict[frozenset[str], Summarizer] = {}
+        self._blank = Summarizer().new_state(1, capture.device)
         self._listed: object = None
         self._listings: dict[int, _Listing] = {}
         self._latest: GradientSummary | None = None
@@ -97,7 +98,7 @@ class GradientPass:
         rows = kernel(values, reduce(torch.logical_or, flags) if flags else None, scale=scale)
         if rows.device != self._capture.device:
             rows = rows.to(self._capture.device)
-        return GradientSummary(rows, columns, owners, kernel)
+        return GradientSummary(rows, columns, owners, kernel, self._blank)
 
     def _keep(
         self, summary: GradientSummary, listing: "_Listing", due: list[Reader], laid_out: bool

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from stepwatch.compat.autograd import version_of
-from stepwatch.compat.tensors import foreach_mul_, group_by_device_and_dtype, uncoalesced_values
+from stepwatch.compat.tensors import uncoalesced_values
 from stepwatch.compat.trees import local
 from stepwatch.metrics.kernels.freed import require_memory
+from stepwatch.metrics.kernels.scaling import multiply
 
 _nbytes_of = attrgetter("nbytes")
 
@@ -72,14 +73,7 @@ class GradientSource:
             for position in shared:
                 owners[position].grad = copy = cast(Tensor, owners[position].grad).clone()
                 stored[position] = stored_values(copy)
-        alike = group_by_device_and_dtype([[*stored]], False)
-        for (device, dtype), ((gradients,), _) in alike.items():
-            wide = factor.to(device, torch.promote_types(dtype.to_real(), torch.float32))
-            if dtype.itemsize >= 4 or device.type == "cpu":
-                foreach_mul_(gradients, wide)
-            else:  # On an accelerator a 0-dim factor would first be rounded to half precision.
-                for gradient in gradients:
-                    torch.atleast_1d(gradient).mul_(wide.view(1))
+        multiply(stored, factor)
         return True
 
 

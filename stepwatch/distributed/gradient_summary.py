@@ -45,6 +45,7 @@ class GradientSummary(NamedTuple):
     columns: frozenset[str]
     owners: Owners
     kernel: Summarizer
+    blank: Tensor  # An empty state of one row, to work in.
 
     @property
     def shards(self) -> tuple[Shard | None, ...]:
@@ -57,10 +58,10 @@ class GradientSummary(NamedTuple):
 
     def total(self, name: str, among: Groups | None = None) -> Tensor:
         """Merge a column over what `state.gradients` has, or over the shards that map to 0."""
-        position, total = self._position(name), self.kernel.new_state(1, self.rows.device)
-        if groups := self.groups(self.owners.counted if among is None else among):
-            self.kernel.merge_into(total, self.rows, groups)
-        return total[0, position]
+        position = self._position(name)
+        groups = self.groups(self.owners.counted if among is None else among)
+        self.kernel.merge_into(self.blank, self.rows, groups)
+        return self.kernel.take(self.blank)[0, position]
 
     def groups(self, mapping: Groups) -> tuple[int, ...]:
         """Look up each of `shards`, with -1 for any that is missing. Never change the mapping."""

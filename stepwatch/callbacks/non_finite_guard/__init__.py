@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from stepwatch.callbacks.excused import SKIPPED_STEPS
-from stepwatch.callbacks.non_finite_guard.evidence import BROKEN, HEALTHY, OVERFLOW, Evidence
+from stepwatch.callbacks.non_finite_guard.evidence import BROKEN, COLUMN, HEALTHY, OVERFLOW, Evidence
 from stepwatch.callbacks.non_finite_guard.finding import Finding, save_batches
 from stepwatch.callbacks.non_finite_guard.weights import Spoiled, Weights
 from stepwatch.core.arguments import flag
@@ -119,6 +119,7 @@ class NonFiniteGuard(Callback):
             skips_steps=self._may_drop,
             not_capturable=_READS_EACH_STEP if self._each_step else None,
             replicated=True,
+            summarizes=[COLUMN],
         )
 
     @early
@@ -149,9 +150,10 @@ class NonFiniteGuard(Callback):
     def on_gradients_ready(self, state: State) -> None:
         if self._each_step and state.graph.active:
             raise RuntimeError(_READS_EACH_STEP)
-        worst = self._evidence.update()
+        self._evidence.update()
         if not self._each_step:
             return
+        worst = self._evidence.judge_update()
         if state.ranks.size > 1 and not state.progress.dropped:
             state.ranks.all_reduce_in_step(worst, dist.ReduceOp.MAX)
         found = HEALTHY if state.progress.dropped else int(worst.item())

@@ -1,7 +1,6 @@
 """What a step leaves on the device about non-finite values."""
 
 from collections.abc import Mapping
-from itertools import compress
 from typing import Any, Self
 
 import torch
@@ -13,35 +12,26 @@ from stepwatch.callbacks.non_finite_guard.own_gradients import OwnGradients
 from stepwatch.compat.modules import overflow_flags
 from stepwatch.core.progress import TOTAL
 from stepwatch.core.state import RunScoped, State
-from stepwatch.distributed.gradient_source import stored_values
 from stepwatch.distributed.shard import Shard
 from stepwatch.metrics import StepAccumulator
 from stepwatch.metrics.accumulator import Partial, Partials, SparsePartial
 from stepwatch.metrics.kernels import SUMS, Summarizer
-from stepwatch.metrics.pieces import as_real
 from stepwatch.metrics.reductions import sums
 
-# A rank's fields: the totals of its loss and of its gradients before they met other ranks', whether
-# its final gradients are non-finite, whether no scaler has noticed that, and the locator's code.
+# A rank's fields: the totals of its loss and of its gradients before they met other ranks', how
+# many final gradients are non-finite, how many of those no scaler noticed, and the locator's code.
 LOSS, OWN_GRADIENTS, GRADIENTS, UNNOTICED, PLACE = FIELDS = range(5)
 
 # How bad a step is. The worst rank decides.
 HEALTHY, OVERFLOW, BROKEN = range(3)
 
-_NONFINITE = SUMS.index("nonfinite")
+COLUMN = "nonfinite"  # Of the gradients' summary.
 
 
-def severity(fields: Tensor) -> Tensor:
-    """Judge one rank's fields, or those of all ranks."""
-    broken = ~fields[..., LOSS].isfinite() | (fields[..., UNNOTICED] > 0)
-    return torch.where(broken, BROKEN, fields[..., GRADIENTS] * OVERFLOW).max()
-
-
-def _if_suspect(lines: Tensor) -> Tensor:
-    """Blank the totals that are finite, so that a healthy rank has nothing to send."""
-    totals, flags = lines[:, :GRADIENTS], lines[:, GRADIENTS:]
-    lines = torch.cat([totals.masked_fill(totals.isfinite(), 0.0), flags], 1)
-    return torch.where((lines[:, :PLACE] != 0).any(1, keepdim=True), lines, 0.0)
+def severity(loss: Tensor, gradients: Tensor, unnoticed: Tensor) -> Tensor:
+    """Judge these fields of a rank, or of each rank."""
+    broken = (loss - loss + unnoticed) != 0  # The difference is NaN unless the loss is finite.
+    return gradients.clamp(max=OVERFLOW).masked_fill_(broken, BROKEN)
 
 
 class Evidence(StepAccumulator, RunScoped):
@@ -49,7 +39,7 @@ class Evidence(StepAccumulator, RunScoped):
 
     Attributes:
         table: This rank's line. Once merged, each rank's, if any of them has something to show.
-        counts: The non-finite elements in the gradient of each of `names`.
+        counts: Once merged, the non-finite elements in the gradient of each of `names`.
         names: The parameters of all ranks. The last stands for any that came after the run began.
     """
 
@@ -63,57 +53,69 @@ class Evidence(StepAccumulator, RunScoped):
         table = torch.zeros(1, len(FIELDS), dtype=torch.float64, device=state.device)
         self.add_state("table", table, "sum")
         self.add_state("counts", table.new_zeros(len(self.names)), "sum")
-        self._own = self.table[0]
-        self._no_values = torch.empty(0, device=state.device)
-        self._summarize = Summarizer(["nonfinite"])
+        self._own = self.table[0].unbind()
+        self._found = self.table[0, GRADIENTS : UNNOTICED + 1]
+        self._totals = table.new_tensor([field < GRADIENTS for field in FIELDS])
+        self._kernel = Summarizer([COLUMN])
+        self._rows = self._kernel.new_state(len(self.names), state.device)
+        self._counts = self._rows[:, SUMS.index(COLUMN)]
+        self._counts_twice = self._counts.expand(2, -1)
         self._listed: list[Tensor] | None = None
-        self._list_parameters()
         self.locator = Locator(state, self._own[PLACE]) if locate else None
         self.own_gradients = OwnGradients(state, self._own[OWN_GRADIENTS])
 
-    def update(self) -> Tensor:  # type: ignore[override]
-        """Look at an update's final gradients and its loss, and return this rank's severity."""
-        state = self._state
-        self._list_parameters()
-        if gradients := [self._values(parameter, shard) for parameter, shard in self._held]:
-            counts = self._summarize(gradients)[:, _NONFINITE]
-            self.counts.index_add_(0, self._slots, counts := counts.to(state.device))
-            bad = counts.any()
-            self._own[GRADIENTS].masked_fill_(bad, 1)
-            for found in overflow_flags(state.scaler, state.updating) if state.scaler else ():
-                bad = bad & (found.to(state.device).sum() == 0)
-            self._own[UNNOTICED].masked_fill_(bad, 1)
-        self._own[LOSS].copy_(state.losses.update_total)
-        return severity(self._own)
+    def update(self) -> None:  # type: ignore[override]
+        """Look at an update's final gradients."""
+        state, own = self._state, self._own
+        summary = state.summarize_gradients(COLUMN, as_stored=True)
+        self._kernel.merge_into(self._rows, summary.rows, summary.groups(self._slots()))
+        if state.scaler is None:
+            torch.sum(self._counts_twice, 1, out=self._found)
+            return
+        new = self._counts.sum().sub_(own[GRADIENTS])
+        own[GRADIENTS].add_(new)
+        for found in overflow_flags(state.scaler, state.updating):
+            new.masked_fill_(found.to(state.device).sum() != 0, 0)
+        own[UNNOTICED].add_(new)
+
+    def judge_update(self) -> Tensor:
+        """Return this rank's severity, with the loss behind the update."""
+        self._own[LOSS].copy_(self._state.losses.update_total)
+        return self._severity()
 
     def clear(self) -> None:
         """Keep a bad update that has been dealt with from the judgement of the step's next one."""
         self.table.zero_()
-        self.counts.zero_()
+        self._counts.zero_()
         if self.locator is not None:
-            self.locator.end_step(healthy=self.counts.any())
+            self.locator.end_step(healthy=self._counts.any())
 
     def withdraw(self, optimizers: list[Optimizer]) -> None:
         """Forget the gradients of optimizers that did not step on them."""
-        holders = self._state.inventory.holders
-        idle = [set(holders[id(parameter)]) <= set(optimizers) for parameter, _ in self._held]
-        slots = list(compress(self._slot_list, idle))
-        self.counts[slots] = 0
-        self._own[GRADIENTS : UNNOTICED + 1].mul_(self.counts.any())
+        inventory, slots = self._state.inventory, self._slots()
+        held = [(s.parameter, slot) for s, slot in slots.items() if s is not None]
+        held += [(parameter, slots[None]) for parameter in inventory.unsurveyed]
+        idle = [slot for p, slot in held if set(inventory.holders[id(p)]) <= set(optimizers)]
+        self._counts[idle] = 0
+        self._found.clamp_(max=self._counts.sum())
 
     def compute(self) -> int:
-        return int(severity(self.table))
+        loss, _, gradients, unnoticed, _ = self.table.unbind(1)
+        return int(severity(loss, gradients, unnoticed).max())
 
     def end_step(self) -> None:
         # The last loss comes late from a step function that steps its optimizer and then returns.
         self._own[LOSS].copy_(self._state.losses.window[TOTAL])
         if self.locator is not None:
-            self.locator.end_step(healthy=severity(self._own) == HEALTHY)
+            self.locator.end_step(healthy=self._severity() == HEALTHY)
 
     def take(self) -> Partials:
-        taken = super().take()
-        lines, ranks = _if_suspect(taken["table"].values), (self._state.ranks.rank,)
-        return taken | {"table": SparsePartial(sums(len(FIELDS)), lines, ranks)}
+        line, counts = self._if_suspect(), self._kernel.take(self._rows)[:, SUMS.index(COLUMN)]
+        self.table.zero_()
+        return {
+            "table": SparsePartial(sums(len(FIELDS)), line, (self._state.ranks.rank,)),
+            "counts": Partial(sums(1), counts),
+        }
 
     def with_states(self, merged: Mapping[Any, Partial]) -> Self:
         table = torch.zeros_like(self.table, device="cpu")
@@ -125,7 +127,7 @@ class Evidence(StepAccumulator, RunScoped):
     def of_all_ranks(self) -> "Evidence":
         """Merge now, for a step that cannot wait for a report. All ranks must ask."""
         ranks = self._state.ranks
-        own = _if_suspect(self.table)[0].tolist(), (self.counts > 0).tolist()
+        own = self._if_suspect()[0].tolist(), (self._counts > 0).tolist()
         table = torch.zeros(ranks.size, len(FIELDS), dtype=torch.float64, device="cpu")
         counts = table.new_zeros(len(self.names))
         for (line, bad), holders in ranks.distinct(own, f"the non-finite step {self._state.step}"):
@@ -134,23 +136,20 @@ class Evidence(StepAccumulator, RunScoped):
         states = {"table": Partial(sums(1), table), "counts": Partial(sums(1), counts)}
         return super().with_states(states)
 
-    def _list_parameters(self) -> None:
+    def _severity(self) -> Tensor:
+        return severity(self._own[LOSS], self._own[GRADIENTS], self._own[UNNOTICED])
+
+    def _if_suspect(self) -> Tensor:
+        """Blank the totals that are finite, so that a healthy rank has nothing to send."""
+        line = self.table.addcmul(self.table.nan_to_num(0, 0, 0), self._totals, value=-1)
+        return line if self.locator is None else line.where((line[:, :PLACE] != 0).any(), 0.0)
+
+    def _slots(self) -> dict[Shard | None, int]:
         """Keep to those that an optimizer holds: nobody applies or clears the others' gradients."""
         inventory = self._state.inventory
-        if self._listed is inventory.parameters:
-            return
-        self._listed = inventory.parameters
-        every: list[tuple[Tensor, Shard | None]] = [(s.parameter, s) for s in inventory.shards]
-        every += [(parameter, None) for parameter in inventory.unsurveyed]
-        self._held = [entry for entry in every if id(entry[0]) in inventory.optimized]
-        slot_of = {name: slot for slot, name in enumerate(self.names)}
-        slots = [slot_of.get(s.name if s else "", len(self.names) - 1) for _, s in self._held]
-        self._slot_list = slots
-        self._slots = torch.tensor(slots, dtype=torch.int64, device=self._state.device)
-
-    def _values(self, parameter: Tensor, shard: Shard | None) -> Tensor:
-        inventory = self._state.inventory
-        waits = inventory.updated is not inventory.optimized and inventory.waits(parameter)
-        if waits or (gradient := inventory.gradient_of(parameter)) is None:
-            return self._no_values
-        return as_real(stored_values(shard.own_part(gradient) if shard else gradient))
+        if self._listed is not inventory.parameters:
+            self._listed, last = inventory.parameters, len(self.names) - 1
+            slot_of = {name: slot for slot, name in enumerate(self.names)}
+            held = (s for s in inventory.shards if id(s.parameter) in inventory.optimized)
+            self._slot_by_shard = {None: last, **{s: slot_of.get(s.name, last) for s in held}}
+        return self._slot_by_shard

@@ -98,9 +98,7 @@ class NoGradient(Check):
                 self._notes_loss = True
             elif self._looks[optimizer] == _LONG:
                 self.note("long", 1)
-        found = {s.name: g for s in shards if (g := gradient_of(state, s)) is not None}
-        if found:
-            self.note("gradient", magnitudes([*found.values()], state.main_device), [*found])
+        self._note_gradients(shards)
 
     def on_train_step_end(self) -> None:
         if self._notes_loss:
@@ -154,6 +152,18 @@ class NoGradient(Check):
         if zeros and (at_end or (is_long and (first in zeros or not self._live))):
             message = _MESSAGES["zeros"].format(some(zeros), self.first_step)
             yield Verdict("zeros", message, unless="dead_units")
+
+    def _note_gradients(self, shards: list[Shard]) -> None:
+        """At first all are in doubt, and share the others' pass. The few that stay so do not."""
+        state = self.state
+        if not self._live:
+            summary = state.summarize_gradients("square_sum", as_stored=True)
+            if set(summary.shards) <= set(shards):
+                names = [shard.name for shard in summary.shards]
+                self.note("gradient", summary.column("square_sum"), names)
+                return
+        if found := {s.name: g for s in shards if (g := gradient_of(state, s)) is not None}:
+            self.note("gradient", magnitudes([*found.values()], state.main_device), [*found])
 
     def _note_excuses(self, shards: list[Shard]) -> None:
         state = self.state

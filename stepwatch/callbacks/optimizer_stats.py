@@ -166,7 +166,11 @@ class OptimizerStats(Callback):
         keys = [f"optimizer/{name}" for name in ("lr", "clipped", "grad_l2")]
         settings = str(self._schedule)
         return Declaration(
-            settings=settings, keys=keys, reads=["gradients"], replicated=True, summarizes=[_SQUARES]
+            settings=settings,
+            keys=keys,
+            reads=["gradients"],
+            replicated=True,
+            summarizes=[_SQUARES],
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -37,6 +37,18 @@ def count_modes() -> int:
     return count_dispatch_modes() + torch._C._len_torch_function_stack()
 
 
+def foreach_clone(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy with one operation for each device and dtype. Older torch has none of this name."""
+    copies: list[Any] = [None] * len(tensors)
+    groups = group_by_device_and_dtype([tensors], True) if tensors else {}
+    for (_, dtype), ((alike,), positions) in groups.items():
+        exact = dtype.is_floating_point and dtype.itemsize > 1
+        made = torch._foreach_mul(alike, 1) if exact else map(Tensor.clone, alike)
+        for position, copy in zip(positions, made, strict=True):
+            copies[position] = copy
+    return copies
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

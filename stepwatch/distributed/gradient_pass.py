@@ -1,7 +1,7 @@
 """The one pass over an update's gradients, which scales them and summarizes them for all."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import cache, partial, reduce
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -14,7 +14,7 @@ from stepwatch.core.capture import Capture
 from stepwatch.core.progress import Progress
 from stepwatch.core.schedule import Schedule
 from stepwatch.distributed.gradient_source import GradientSource, lie_apart
-from stepwatch.distributed.gradient_summary import GradientSummary, Owners
+from stepwatch.distributed.gradient_summary import GradientSummary, Groups, Owners
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.metrics.kernels import Summarizer
 from stepwatch.metrics.pieces import as_real
@@ -128,7 +128,8 @@ class _Listing:
         others = [p for p in inventory.unsurveyed if not inventory.waits(p)]
         self._shards = [*shards, *[None] * len(others)]
         self._parameters = [*(shard.parameter for shard in shards), *others]
-        self._counted = {shard: 0 for shard in shards if shard.counts and inventory.trained(shard)}
+        counted = {shard: 0 for shard in shards if shard.counts and inventory.trained(shard)}
+        self._counted = cache(partial(_of_known_layout, inventory, counted))
         self._owners: dict[tuple[bool, ...], Owners] = {}
         self._all = Owners(tuple(self._shards), self._counted)
         self._whole = all(s.is_whole for s in shards) and not any(
@@ -164,6 +165,12 @@ class _Listing:
             shards = tuple(compress(self._shards, present))
             owners = self._owners[present] = Owners(shards, self._counted)
         return owners
+
+
+def _of_known_layout(inventory: Inventory, counted: Groups) -> Groups:
+    """A reader of single rows may do without knowing how all parameters are laid out."""
+    inventory.require_known_layout(list(inventory.aliases))
+    return counted
 
 
 def _inherits(source: GradientSource, method: str) -> bool:

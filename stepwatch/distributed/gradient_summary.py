@@ -1,6 +1,6 @@
 """A row of sums for each of an update's gradients, and whose gradient each row is."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,7 +21,7 @@ def check_columns(columns: Collection[str], where: str) -> None:
 class Owners:
     """The shards behind the rows. It lasts from step to step, and so does what follows from it."""
 
-    def __init__(self, shards: tuple[Shard | None, ...], counted: Groups) -> None:
+    def __init__(self, shards: tuple[Shard | None, ...], counted: Callable[[], Groups]) -> None:
         self.shards, self.counted = shards, counted
         self._groups: dict[int, tuple[Groups, tuple[int, ...]]] = {}
 
@@ -59,7 +59,7 @@ class GradientSummary(NamedTuple):
     def total(self, name: str, among: Groups | None = None) -> Tensor:
         """Merge a column over what `state.gradients` has, or over the shards that map to 0."""
         position = self._position(name)
-        groups = self.groups(self.owners.counted if among is None else among)
+        groups = self.groups(self.owners.counted() if among is None else among)
         self.kernel.merge_into(self.blank, self.rows, groups)
         return self.kernel.take(self.blank)[0, position]
 

@@ -64,18 +64,13 @@ class RunState(State):
         run = self._run
         if run.applying is not None:
             return GradientParts(run.inventory, {})
-        hook = self._in("state.gradients", "on_gradients_ready").bound
-        if hook.managed and run.inventory.unsurveyed:
-            self.warn_once(
-                "With several ranks or CUDA graphs, state.gradients leaves out parameters that "
-                "did not exist at the start. Make them part of the model before the run begins."
-            )
+        self._reading("state.gradients")
         return GradientParts(run.inventory, run.reduced_gradients)
 
     def summarize_gradients(self, *columns: str, as_stored: bool = False) -> GradientSummary:
         run, what = self._run, "state.summarize_gradients()"
         applying = run.applying is not None
-        running = self._in(what) if applying else self._in(what, "on_gradients_ready")
+        running = self._in(what) if applying else self._reading(what)
         check_columns(columns, what)
         reduced = {} if applying or as_stored else run.reduced_gradients
         if run.inventory.dtensors and not as_stored:
@@ -131,6 +126,15 @@ class RunState(State):
 
     def warn_once(self, message: str, *, topic: str | None = None) -> None:
         self._run.warn_once(message, topic=topic)
+
+    def _reading(self, what: str) -> Running:
+        running = self._in(what, "on_gradients_ready")
+        if running.bound.managed and self._run.inventory.unsurveyed:
+            self.warn_once(
+                "With several ranks or CUDA graphs, state.gradients leaves out parameters that "
+                "did not exist at the start. Make them part of the model before the run begins."
+            )
+        return running
 
     def _in(self, what: str, *hooks: str) -> Running:
         running = self._run.dispatcher.running

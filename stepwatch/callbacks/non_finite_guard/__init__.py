@@ -9,7 +9,13 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from stepwatch.callbacks.excused import SKIPPED_STEPS
-from stepwatch.callbacks.non_finite_guard.evidence import BROKEN, COLUMN, HEALTHY, OVERFLOW, Evidence
+from stepwatch.callbacks.non_finite_guard.evidence import (
+    BROKEN,
+    COLUMN,
+    HEALTHY,
+    OVERFLOW,
+    Evidence,
+)
 from stepwatch.callbacks.non_finite_guard.finding import Finding, save_batches
 from stepwatch.callbacks.non_finite_guard.weights import Spoiled, Weights
 from stepwatch.core.arguments import flag

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from stepwatch.callbacks.tensor_stats.activations import ActivationWatcher, OutputGradientWatcher
-from stepwatch.callbacks.tensor_stats.parameters import ParameterWatcher
+from stepwatch.callbacks.tensor_stats.parameters import ParameterWatcher, summary_columns
 from stepwatch.callbacks.tensor_stats.statistics import accumulator_for
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import warn
@@ -118,6 +118,7 @@ class TensorStats(Callback):
             settings=f"{self._source!r}, {plans}, {self._selection}, {self._schedule}",
             keys=[f"{self._name}/{name}" for name in names],
             reads=["gradients"] if self._source == "grad" else [],
+            summarizes=summary_columns(self._source, self._accumulator),
         )
 
     @early

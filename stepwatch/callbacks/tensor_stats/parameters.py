@@ -1,7 +1,6 @@
 """Statistics of parameters, their gradients and their updates."""
 
-from collections.abc import Iterable, Sequence
-from itertools import compress
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwatch.callbacks.tensor_stats.statistics import ParameterStatistics
-from stepwatch.compat.tensors import foreach_copy_, widen
+from stepwatch.compat.tensors import foreach_clone, foreach_copy_, widen
 from stepwatch.compat.trees import local
 from stepwatch.core.errors import listed
 from stepwatch.core.state import Row, RunScoped, State
@@ -20,9 +19,19 @@ from stepwatch.metrics.grouped import GroupedStatistics
 from stepwatch.metrics.kernels.freed import require_memory
 
 Held = list[tuple[Shard, int, Tensor]]  # A shard, its group, and its values in some tensor.
-Selected = tuple[list[Shard], tuple[int, ...]]  # Shards, and the group of each.
+Selected = dict[Shard, int]  # The group of each.
 
 _UPDATE_BATCH = 2**22  # Elements whose float64 change is held at once.
+
+
+def summary_columns(source: str, statistics: Any) -> Sequence[str]:
+    """Return the columns of the gradients' summary, if these statistics need nothing else."""
+    enough = source == "grad" and statistics.spreads is None
+    return (
+        statistics.values.summary_columns
+        if enough and statistics.values.needs_only_summaries
+        else ()
+    )
 
 
 class ParameterWatcher(RunScoped):
@@ -48,7 +57,8 @@ class ParameterWatcher(RunScoped):
         self._all_real = not any(shard.parameter.is_complex() for shard, _ in selected)
         self._optimized: set[int] | None = None
         self._parts: dict[tuple[Optimizer, ...], dict[Any, Selected]] = {}
-        self._before: list[Tensor] = []
+        self._columns = summary_columns(source, statistics)
+        self._before: Held = []
         self._lacking: list[Shard] = []
 
     def on_gradients(self) -> None:
@@ -56,12 +66,12 @@ class ParameterWatcher(RunScoped):
             return
         self.has_weights = self._source != "grad" and not self._state.graph.armed
         if self._source == "param":
-            self._measure(self._in_memory(self._values()))
+            self._measure(self._in_memory(self._values(self._shards)))
             return
         if self._source == "grad":
             self._measure_gradients()
         else:
-            self._remember(self._values())
+            self._remember()
         self._lacking = [shard for shard in self._copied if self._lacks(shard)]
 
     def withdraw(self, optimizers: list[Optimizer]) -> None:
@@ -89,14 +99,13 @@ class ParameterWatcher(RunScoped):
             )
         return merged.compute()
 
-    def _values(self) -> Held:
-        parts = [local(shard.parameter) for shard, _ in self._shards]
-        require_memory(parts, lambda index: f"The parameter {self._shards[index][0].name}")
+    def _values(self, shards: list[tuple[Shard, int]]) -> Held:
+        parts = [local(shard.parameter) for shard, _ in shards]
+        require_memory(parts, lambda index: f"The parameter {shards[index][0].name}")
+        if self._inventory.simple:
+            return [(s, g, s.parameter) for s, g in shards]
         reduced = self._inventory.reduced_parameters()
-        return [
-            (s, g, s.own_part(reduced.get(s.parameter, s.parameter) if reduced else s.parameter))
-            for s, g in self._shards
-        ]
+        return [(s, g, s.own_part(reduced.get(s.parameter, s.parameter))) for s, g in shards]
 
     def _in_memory(self, held: Held) -> Held:
         if names := [shard.name for shard, _, values in held if values.is_meta]:
@@ -109,25 +118,25 @@ class ParameterWatcher(RunScoped):
 
     def _measure_gradients(self) -> None:
         state, statistics = self._state, self._statistics
-        parts: Any = state.gradients
         apart = len(state.progress.optimizers) > 1 and not state.graph.armed
-        every: Held = []
         if apart:
             statistics.updates.append([])
-        for holders, (shards, groups) in self._updated().items():
-            gradients = parts.of(shards)
-            present = [gradient for gradient in gradients if gradient is not None]
-            own: Iterable[int] = groups
-            if len(present) < len(gradients):
-                own = compress(groups, [gradient is not None for gradient in gradients])
-            if self._replica_groups or not self._add_whole(statistics.values, present, own):
-                require_memory(present)
-                held = [e for e in zip(shards, groups, gradients, strict=True) if e[2] is not None]
+        found: Any = state.summarize_gradients(*self._columns) if self._columns else state.gradients
+        every: Held = []
+        for holders, selected in self._updated().items():
+            if self._columns:
+                due = state.graph.flag(self._schedule)
+                statistics.values.add_summaries(found.rows, found.groups(selected), due)
+            else:
+                entries = zip(selected, selected.values(), found.of(list(selected)), strict=True)
+                held = [entry for entry in entries if entry[2] is not None]
+                require_memory([values for _, _, values in held])
                 self._feed(statistics.values, held)
                 every += held
             if apart:
                 statistics.set_aside(list(map(state.optimizers.index, holders)))
-        self._measure_drift(every)
+        if self._replica_groups:
+            self._measure_drift(every)
 
     def _updated(self) -> dict[Any, Selected]:
         """Return the update's shards by those of its optimizers that hold them."""
@@ -135,38 +144,44 @@ class ParameterWatcher(RunScoped):
         if self._optimized is not inventory.optimized:
             self._optimized, self._parts = inventory.optimized, {}
         if updating not in self._parts:
-            found: dict[Any, list[tuple[Shard, int]]] = {(each,): [] for each in updating}
+            found: dict[Any, Selected] = {(each,): {} for each in updating}
             for shard, group in self._shards:
                 known = inventory.holders.get(id(shard.parameter), ())
                 if (holders := tuple(each for each in updating if each in known)) or not updating:
-                    found.setdefault(holders, []).append((shard, group))
-            self._parts[updating] = {
-                holders: ([shard for shard, _ in own], tuple(group for _, group in own))
-                for holders, own in found.items()
-            }
+                    found.setdefault(holders, {})[shard] = group
+            self._parts[updating] = found
         return self._parts[updating]
 
-    def _remember(self, held: Held) -> None:
+    def _remember(self) -> None:
+        """Copy also what is frozen for now, since its optimizer's turn may yet come."""
+        optimized = self._inventory.optimized
+        shards = [entry[:2] for entry in self._before]
+        held = self._values(shards or [e for e in self._shards if id(e[0].parameter) in optimized])
         self._feed(self._statistics.norms, [entry for entry in held if self._trains(entry[0])])
+        weights = [values for _, _, values in held]
         with torch.no_grad():
             if self._before:  # A graph needs the copies to stay where they are.
-                foreach_copy_(self._before, [values for _, _, values in held])
+                foreach_copy_([copy for _, _, copy in self._before], weights)
             else:
-                self._before = [values.detach().clone() for _, _, values in held]
+                pairs = zip(held, foreach_clone(weights), strict=True)
+                self._before = [(shard, group, copy) for (shard, group, _), copy in pairs]
 
     def _measure_update(self) -> None:
+        trained = [entry for entry in self._before if self._trains(entry[0])]
+        now, before = self._values([entry[:2] for entry in trained]), [e[2] for e in trained]
+        if not self._state.graph.armed:
+            self._before = []
+        if not self._replica_groups and self._add_whole(self._statistics.values, now, before):
+            return
         batch: Held = []
         size = 0
-        for (shard, group, values), before in zip(self._values(), self._before, strict=False):
-            if self._trains(shard):
-                batch.append((shard, group, widen(values).sub_(widen(before))))
-                size += before.numel()
+        for (shard, group, values), old in zip(now, before, strict=True):
+            batch.append((shard, group, widen(values).sub_(widen(old))))
+            size += old.numel()
             if size > _UPDATE_BATCH and not self._replica_groups:
                 self._measure(batch)
                 batch, size = [], 0
         self._measure(batch)
-        if not self._state.graph.armed:
-            self._before = []
 
     def _trains(self, shard: Shard) -> bool:
         return shard.parameter.requires_grad and id(shard.parameter) in self._inventory.optimized
@@ -199,16 +214,17 @@ class ParameterWatcher(RunScoped):
     def _feed(self, target: GroupedStatistics | None, held: Held) -> None:
         if self._replica_groups:
             held = [entry for entry in held if entry[0].counts]
-        if target is None or self._add_whole(target, [e[2] for e in held], (e[1] for e in held)):
+        if target is None or self._add_whole(target, held):
             return
         with torch.no_grad():
             pieces = [piece for s, g, values in held for piece in s.pieces(values, g)]
             target.update(pieces, self._state.graph.flag(self._schedule))
 
     def _add_whole(
-        self, target: GroupedStatistics, tensors: Sequence[Tensor], groups: Iterable[int]
+        self, target: GroupedStatistics, held: Held, since: list[Tensor] | None = None
     ) -> bool:
         """Spare the making of pieces, which for small tensors takes as long as the kernel."""
         if fits := target.needs_no_places and self._all_real:
-            target.add_whole(tensors, tuple(groups), self._state.graph.flag(self._schedule))
+            tensors, groups = [entry[2] for entry in held], tuple([entry[1] for entry in held])
+            target.add_whole(tensors, groups, self._state.graph.flag(self._schedule), since=since)
         return fits

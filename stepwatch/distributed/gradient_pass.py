@@ -27,6 +27,9 @@ _MOST_OWNERS = 16  # Which parameters have a gradient may vary, as with experts.
 class GradientPass:
     """Keeps the latest summary, which holds as long as `progress.summarized`.
 
+    Attributes:
+        shown: A summary from before the gradients were clipped, which all get in place of one.
+
     Args:
         readers: Those that have declared themselves, so that one pass can serve them all.
     """
@@ -43,13 +46,14 @@ class GradientPass:
         self._latest: GradientSummary | None = None
         self._of: tuple[object, bool] = None, False  # Its listing, and if any had to be laid out.
         self._masked_for: list[Schedule] | None = None
+        self.shown: GradientSummary | None = None
 
     def multiply(self, factor: Tensor) -> bool:
         """Scale all gradients, and return whether there was any."""
         inventory, listing = self._inventory, self._listing()
         if listing.covers_all and (due := self._due()):
             owners, gradients = listing.gradients()
-            if lie_apart(gradients) and not any(map(inventory.is_odd, inventory.dtensors)):
+            if lie_apart(gradients) and not self._any_odd():
                 self._keep(self._read(owners, gradients, due, factor), listing, due, False)
                 return True
         return inventory.source.multiply(inventory.parameters, factor)
@@ -65,6 +69,8 @@ class GradientPass:
             alone: Whether the declared readers have had their turn.
         """
         (schedule, columns), listing, latest = reader, self._listing(), self._latest
+        if self.shown and columns <= self.shown.columns and not self._progress.dropped:
+            return self.shown
         if (
             shared
             and latest is not None
@@ -80,11 +86,32 @@ class GradientPass:
             self._keep(summary, listing, due, bool(reduced))
         return summary
 
+    def set_aside(self) -> GradientSummary | None:
+        """Summarize the gradients ahead of their update, unless that would take other ranks."""
+        inventory, listing = self._inventory, self._listing()
+        if inventory.unsurveyed or not listing.one_to_one or self._any_odd():
+            return None
+        return self._read(*listing.gradients(), self._due())
+
+    def show(self, earlier: GradientSummary) -> None:
+        """Put what was set aside in place, for those parameters that still have a gradient."""
+        owners, values = self._listing().gradients()
+        if owners is not earlier.owners:
+            kept = {s.parameter: r for s, r in zip(earlier.shards, earlier.rows, strict=True) if s}
+            earlier = self._read(owners, values, self._due())
+            for shard, row in zip(earlier.shards, earlier.rows, strict=True):
+                if shard and shard.parameter in kept:
+                    row.copy_(kept[shard.parameter])
+        self.shown = earlier
+
+    def _any_odd(self) -> bool:
+        return any(map(self._inventory.is_odd, self._inventory.dtensors))
+
     def _due(self) -> list[Reader]:
         return [reader for reader in self._readers if self._capture.wants(reader[0])]
 
     def _flag(self, due: list[Reader]) -> list[Tensor]:
-        """Return the flags of which a graph must have one set to read, or none if it always does."""
+        """Return the flags of which a graph needs one to be set, or none if it always reads."""
         flags: list[Any] = [self._capture.flag(schedule) for schedule, _ in due]
         return list(dict.fromkeys(flags)) if all(map(is_not, flags, repeat(None))) else []
 
@@ -120,6 +147,7 @@ class _Listing:
     """The parameters of one kind of update: all but those that wait for another optimizer's.
 
     Attributes:
+        one_to_one: Whether each of the rank's parameters is in it once, and whole.
         covers_all: Whether to multiply what `gradients` returns is all that the source would do.
     """
 
@@ -140,7 +168,8 @@ class _Listing:
             attrgetter("grad") if _inherits(source, "read") else source.read
         )
         each_once = sorted(map(id, self._parameters)) == sorted(map(id, inventory.parameters))
-        self.covers_all = self._whole and each_once and _inherits(source, "multiply")
+        self.one_to_one = self._whole and each_once
+        self.covers_all = self.one_to_one and _inherits(source, "multiply")
 
     def gradients(
         self, reduced: Mapping[Tensor, Tensor] | None = None

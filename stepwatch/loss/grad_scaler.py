@@ -32,7 +32,7 @@ class Scaler:
     Attributes:
         current: The scaler that was given, or else the one last found at work on the run.
         given: Whether the host or the user has named it.
-        unclipped: Copies of gradients by parameter, which are unscaled along with them.
+        unclipped: By clipped parameter, its gradient or an earlier copy, which is unscaled with it.
     """
 
     def __init__(self, scaler: GradScaler | None, optimizers: Sequence[Optimizer]) -> None:
@@ -96,7 +96,7 @@ class Scaler:
 
     def see_step(self, optimizer: Optimizer) -> None:
         """An optimizer that steps with no help from a scaler that we found is not that one's."""
-        if not self.given and self._stepping is None and self._is_scaled(optimizer):
+        if not self.given and self._stepping is None and self.is_scaled(optimizer):
             self._stepped_by[optimizer] = None
 
     def unscale(self, optimizers: Sequence[Optimizer]) -> None:
@@ -154,7 +154,11 @@ class Scaler:
             self._scaled.pop(inner, None)
         else:
             self._around_unscale(lambda: original(optimizer))
-            copies = [self.unclipped[p] for p in held_by(inner) if p in self.unclipped]
+            copies = [
+                self.unclipped[p]
+                for p in held_by(inner)
+                if self.unclipped.get(p, p.grad) is not p.grad
+            ]
             if copies and (scale := scale_of(scaler)) is not None:
                 _multiply(copies, scale.reciprocal())
 
@@ -193,14 +197,14 @@ class Scaler:
     def _scaler_of(self, optimizer: Optimizer) -> GradScaler | None:
         return self._stepped_by.get(optimizer, self.current)
 
-    def _is_scaled(self, optimizer: Optimizer) -> bool:
+    def is_scaled(self, optimizer: Optimizer) -> bool:
         if (scaler := self._scaler_of(optimizer)) is None or scale_of(scaler) is None:
             return False
         state = states_by_optimizer(scaler).get(id(optimizer))
         return state is None or state["stage"] is OptState.READY
 
     def _unscale_early(self, optimizer: Optimizer) -> None:
-        if not self._is_scaled(optimizer) or (scaler := self._scaler_of(optimizer)) is None:
+        if not self.is_scaled(optimizer) or (scaler := self._scaler_of(optimizer)) is None:
             return
         rounded = [] if scales_by_powers_of_two(scaler) else _gradients(optimizer)
         before = {gradient: gradient.clone() for gradient in rounded}

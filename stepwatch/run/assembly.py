@@ -116,6 +116,7 @@ class Assembly(StepEvents):
             self.loss,
             self.grad_scaler,
             self.tracker,
+            self.gradient_pass,
             self.dispatcher,
             callbacks,
             self.warn_once,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stepwatch.core.callback import HOOKS, Callback, Declaration
 from stepwatch.core.hooks import Hook
+from stepwatch.core.schedule import Schedule
 from stepwatch.distributed.gradient_pass import Reader
 from stepwatch.distributed.gradient_summary import check_columns
 
@@ -78,6 +79,13 @@ class Callbacks:
     def summary_readers(self) -> list[Reader]:
         pairs = ((each, self.declared[name].summarizes) for name, each in self.named.items())
         return [(each._schedule, frozenset(columns)) for each, columns in pairs if columns]
+
+    def need_whole_gradients(self) -> list[Schedule]:
+        """Return the schedules of those that may do more with gradients than read their summary."""
+        content = set(map(id, self.declaring(lambda declared: declared.summarizes).values()))
+        readers = [each for each in self.readers("gradients") if id(each) not in content]
+        hooks = [bound for bound in self.hooks["on_gradients_ready"] if not bound.read_only]
+        return [each._schedule for each in (*readers, *(bound.callback for bound in hooks))]
 
     def settings(self) -> set[str]:
         """Describe what all ranks must agree on."""

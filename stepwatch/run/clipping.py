@@ -1,8 +1,9 @@
 """Clipping that comes with no `gradients_ready` before it.
 
 A call does not tell whether the step is about to be taken, nor whether other ranks make it too. So
-with plain losses it only leaves copies of the gradients, which callbacks are shown at the step. A
-`weighted_loss` needs its final scale first, and for it a call that clips ends the step's passes.
+with plain losses it only leaves what callbacks are shown at the step: the gradients' summary if that
+is all they read, and otherwise copies. A `weighted_loss` needs its final scale first, and for it a call
+that clips ends the step's passes.
 """
 
 import operator
@@ -20,7 +21,9 @@ from stepwatch.compat.clipping import clipping_functions, wrap_clipping
 from stepwatch.core.capture import Capture
 from stepwatch.core.errors import WarnOnce
 from stepwatch.core.progress import DIVISOR, Progress
+from stepwatch.distributed.gradient_pass import GradientPass
 from stepwatch.distributed.gradient_source import stored_values
+from stepwatch.distributed.gradient_summary import GradientSummary
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.loss import misuse
 from stepwatch.loss.grad_scaler import Scaler
@@ -43,6 +46,7 @@ class Clipping:
     _loss: LossScaler
     _scaler: Scaler
     _tracker: GradientTracker
+    _pass: GradientPass
     _dispatcher: Dispatcher
     _callbacks: Callbacks
     _warn: WarnOnce
@@ -51,6 +55,9 @@ class Clipping:
     def __post_init__(self) -> None:
         self._ranks, self._copies = self._inventory.ranks, self._scaler.unclipped
         self._shown: dict[Tensor, tuple[Tensor, int]] = {}
+        # With a summary, each clipped gradient is its own entry among the copies.
+        self._summary: GradientSummary | None = None
+        self._summary_moment: tuple[object, ...] = ()
         self._norms: list[Tensor] = []  # Those that were taken of a `weighted_loss`'s gradients.
         self._moment: tuple[int, ...] = ()  # That of the copies and the norms.
         self._inside = False  # Of one of the functions.
@@ -78,10 +85,13 @@ class Clipping:
         for parameter, copy in copies.items():
             parameter.grad, self._shown[parameter] = copy, (copy, version_of(copy))
         self._progress.summarized &= not copies
+        summary, self._summary = self._summary, None
+        if summary and copies:
+            self._pass.show(summary)
         try:
             yield
         finally:
-            shown, self._shown = self._shown, {}
+            shown, self._shown, self._pass.shown = self._shown, {}, None
             kept = [p for p in shown if p.grad is not None]  # A skip drops them.
             changed = any(
                 p.grad is not shown[p][0] or version_of(p.grad) != shown[p][1] for p in kept
@@ -162,7 +172,7 @@ class Clipping:
             if self._announces:
                 return call()
             with suppress(torch.OutOfMemoryError):
-                excuse(partial(self._copy, own))
+                excuse(partial(self._set_aside, own))
             if not all(parameter in self._copies for parameter in own):
                 return call()
         return excuse(call)
@@ -200,6 +210,22 @@ class Clipping:
         trained = (p for p in self._inventory.parameters if p.grad is not None)
         return [p for p in trained if id(p.grad if name == "get_total_norm" else p) in ids]
 
+    def _set_aside(self, parameters: list[Tensor]) -> None:
+        optimizers = self._progress.optimizers
+        # Otherwise the gradients are yet to be unscaled, or may be for several updates.
+        final = len(optimizers) == 1 and not self._scaler.is_scaled(optimizers[0])
+        if final and not (self._copies or self._inventory.flattened):
+            due = map(self._capture.wants, self._callbacks.need_whole_gradients())
+            self._summary = None if any(due) else self._pass.set_aside()
+            self._summary_moment = self._gradients_moment()
+        if self._summary:
+            self._copies.update({p: p.grad for p in parameters if p.grad is not None})
+        else:
+            self._copy(parameters)
+
+    def _gradients_moment(self) -> tuple[object, ...]:
+        return self._progress.steps, self._progress.last_backward, self._scaler.current
+
     def _copy(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
             gradient = None if parameter in self._copies else parameter.grad
@@ -210,6 +236,10 @@ class Clipping:
     def _drop_outdated(self) -> None:
         """The tracker drops the copy of each gradient that grows, but under FSDP1 it hears none."""
         progress = self._progress
+        if self._summary and self._summary_moment != self._gradients_moment():
+            self._summary = None
+            for parameter in [p for p, kept in self._copies.items() if kept is p.grad]:
+                del self._copies[parameter]
         moment = progress.steps, progress.microbatches, progress.last_backward
         if moment != self._moment:
             self._moment = moment

@@ -154,9 +154,10 @@ class ParameterWatcher(RunScoped):
 
     def _remember(self) -> None:
         """Copy also what is frozen for now, since its optimizer's turn may yet come."""
-        optimized = self._inventory.optimized
-        shards = [entry[:2] for entry in self._before]
-        held = self._values(shards or [e for e in self._shards if id(e[0].parameter) in optimized])
+        shards, optimized = self._shards, self._inventory.optimized
+        if not self._state.graph.armed:
+            shards = [entry for entry in shards if id(entry[0].parameter) in optimized]
+        held = self._values(shards)
         self._feed(self._statistics.norms, [entry for entry in held if self._trains(entry[0])])
         weights = [values for _, _, values in held]
         with torch.no_grad():

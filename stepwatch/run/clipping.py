@@ -1,9 +1,9 @@
 """Clipping that comes with no `gradients_ready` before it.
 
 A call does not tell whether the step is about to be taken, nor whether other ranks make it too. So
-with plain losses it only leaves what callbacks are shown at the step: the gradients' summary if that
-is all they read, and otherwise copies. A `weighted_loss` needs its final scale first, and for it a call
-that clips ends the step's passes.
+with plain losses it only leaves what callbacks are shown at the step: the gradients' summary if
+that is all they read, and otherwise copies. A `weighted_loss` needs its final scale first, and for
+it a call that clips ends the step's passes.
 """
 
 import operator

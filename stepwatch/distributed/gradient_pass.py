@@ -17,6 +17,7 @@ from stepwatch.distributed.gradient_source import GradientSource, lie_apart
 from stepwatch.distributed.gradient_summary import GradientSummary, Groups, Owners
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.metrics.kernels import Summarizer
+from stepwatch.metrics.kernels.choice import fused_kernel_name
 from stepwatch.metrics.pieces import as_real
 
 Reader = tuple[Schedule, frozenset[str]]  # When it reads the summary, and which columns.
@@ -41,6 +42,10 @@ class GradientPass:
         self._readers = readers
         self._kernels: dict[frozenset[str], Summarizer] = {}
         self._blank = Summarizer().new_state(1, capture.device)
+        # Only to scale, Triton's kernel beats torch, which takes a launch for each 16-bit tensor.
+        self._never: Tensor | None = None
+        if fused_kernel_name(capture.device) == "triton":
+            self._never = torch.zeros((), dtype=torch.bool, device=capture.device)
         self._listed: object = None
         self._listings: dict[int, _Listing] = {}
         self._latest: GradientSummary | None = None
@@ -51,10 +56,12 @@ class GradientPass:
     def multiply(self, factor: Tensor) -> bool:
         """Scale all gradients, and return whether there was any."""
         inventory, listing = self._inventory, self._listing()
-        if listing.covers_all and (due := self._due()):
+        if listing.covers_all and ((due := self._due()) or self._never is not None):
             owners, gradients = listing.gradients()
             if lie_apart(gradients) and not self._any_odd():
-                self._keep(self._read(owners, gradients, due, factor), listing, due, False)
+                summary = self._read(owners, gradients, due, factor)
+                if due:
+                    self._keep(summary, listing, due, False)
                 return True
         return inventory.source.multiply(inventory.parameters, factor)
 
@@ -110,7 +117,7 @@ class GradientPass:
     def _due(self) -> list[Reader]:
         return [reader for reader in self._readers if self._capture.wants(reader[0])]
 
-    def _flag(self, due: list[Reader]) -> list[Tensor]:
+    def _flags(self, due: list[Reader]) -> list[Tensor]:
         """Return the flags of which a graph needs one to be set, or none if it always reads."""
         flags: list[Any] = [self._capture.flag(schedule) for schedule, _ in due]
         return list(dict.fromkeys(flags)) if all(map(is_not, flags, repeat(None))) else []
@@ -121,8 +128,9 @@ class GradientPass:
         columns = frozenset().union(*[columns for _, columns in due])
         if (kernel := self._kernels.get(columns)) is None:
             kernel = self._kernels[columns] = Summarizer(columns)
-        flags = self._flag(due)
-        rows = kernel(values, reduce(torch.logical_or, flags) if flags else None, scale=scale)
+        flags = self._flags(due) if self._capture.in_region else []
+        flag = reduce(torch.logical_or, flags) if flags else None
+        rows = kernel(values, flag if due else self._never, scale=scale)
         if rows.device != self._capture.device:
             rows = rows.to(self._capture.device)
         return GradientSummary(rows, columns, owners, kernel, self._blank)
@@ -131,7 +139,7 @@ class GradientPass:
         self, summary: GradientSummary, listing: "_Listing", due: list[Reader], laid_out: bool
     ) -> None:
         self._latest, self._of, self._progress.summarized = summary, (listing, laid_out), True
-        masked = self._capture.in_region and self._flag(due)
+        masked = self._capture.in_region and self._flags(due)
         self._masked_for = [schedule for schedule, _ in due] if masked else None
 
     def _listing(self) -> "_Listing":

@@ -78,7 +78,8 @@ class RunState(State):
         # A graph undoes what a managed hook writes in a step that is not due.
         shared = running.bound.read_only and running.due is None
         reader = running.bound.callback._schedule, frozenset(columns)
-        return run.gradient_pass.summary(reader, reduced, shared=shared, alone=applying)
+        found = run.gradient_pass.summary(reader, reduced, shared=shared, alone=applying)
+        return found._replace(columns=reader[1])  # Which others there are is a matter of chance.
 
     def log(
         self, key: str, value: Any, weight: Any = 1, *, exact: bool = False, finish: Any = None

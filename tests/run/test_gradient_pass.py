@@ -72,10 +72,12 @@ def passes():
         )
         profiled = stack.enter_context(profile(record_shapes=True))
         yield found
-    for event in profiled.events():
-        outermost = event.cpu_parent is None or not event.cpu_parent.name.startswith("aten::")
-        if outermost and ([SIZE] in event.input_shapes or "_foreach_" in event.name):
-            found.append(event.name)
+    operations = {}
+    for event in (each for each in profiled.events() if [SIZE] in each.input_shapes):
+        while event.cpu_parent is not None and event.cpu_parent.name.startswith("aten::"):
+            event = event.cpu_parent
+        operations[event.id] = event.name
+    found += operations.values()
 
 
 class Idle(torch.optim.Optimizer):
@@ -107,12 +109,11 @@ def fused(monkeypatch):
 
 
 def many_readers():
-    """In a step in which `HealthGuard` takes none of its samples."""
     more = sw.GradientStats("tensor", name="each"), sw.GradientStats(match="1", name="second")
     return [*sw.recommended(), *more, Norms()]
 
 
-@pytest.mark.filterwarnings("ignore:.*HealthGuard")
+@pytest.mark.filterwarnings("ignore:SpikeGuard has no train/loss")
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -123,6 +124,7 @@ def many_readers():
     ],
 )
 def test_the_recommended_callbacks_and_more_share_one_pass(fused, options, expected):
+    # A step in which `HealthGuard` takes none of its samples.
     assert passes_of_an_update(many_readers(), steps=71, **options) == expected
 
 
@@ -155,10 +157,16 @@ def test_clipping_first_copies_the_gradients_only_for_who_reads_them(fused, read
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_correction_is_rounded_once_with_any_kernel_and_with_no_reader(dtype, monkeypatch):
+    def keep_factor(state):
+        factors.append(state.losses.correction.float())
+
     def corrected(kernel, readers):
         monkeypatch.setenv("STEPWATCH_KERNEL", kernel)
         model, sink = vectors(dtype=dtype), sw.MemorySink()
-        optimizer, callbacks = Idle(model.parameters()), [sw.MicrobatchLoss(), *readers]
+        optimizer, callbacks = (
+            Idle(model.parameters()),
+            [sw.MicrobatchLoss(), *readers, changing(keep_factor)],
+        )
         with LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[sink]) as loop:
             for weight in loop.epoch([3, 4]):
                 sw.weighted_loss(squares(model), weight).backward()
@@ -170,8 +178,10 @@ def test_the_correction_is_rounded_once_with_any_kernel_and_with_no_reader(dtype
         return before, after
 
     pytest.importorskip("numba")
+    factors = []
     before, expected = corrected("portable", [])
-    assert torch.equal(expected, (before.float() * torch.tensor(3 / 7)).to(dtype))
+    assert math.frexp(factors[0])[0] != 0.5  # A power of two would round nothing.
+    assert torch.equal(expected, (before.float() * factors[0]).to(dtype))
     for kernel in "portable", "numba":
         assert torch.equal(corrected(kernel, [sw.GradientStats()])[1], expected)
 
@@ -262,6 +272,8 @@ class Unusual(nn.Module):
         self.kind, self.table = kind, nn.Embedding(5, 3, sparse=kind == "sparse")
         dtype = torch.complex64 if kind == "complex" else torch.float32
         self.terms = nn.ParameterList(torch.randn(3, dtype=dtype) for _ in range(2))
+        if kind == "overlapping":
+            self.terms[0].grad = self.terms[1].grad = torch.zeros(3)
         self.unused = nn.Linear(1, 1)
 
     def forward(self):
@@ -279,8 +291,6 @@ def test_unusual_gradients_are_scaled_once_and_summarized(kind):
         for weight in loop.epoch([3, 4]):
             sw.weighted_loss(model(), weight).backward()
             if weight == 4:
-                for each in (model, reference) if kind == "overlapping" else ():
-                    each.terms[1].grad = each.terms[0].grad
                 optimizer.step()
     for key in "grad/l2", "norm":
         assert column(sink, key) == [pytest.approx(norm_of(reference))]

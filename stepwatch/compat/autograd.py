@@ -20,6 +20,7 @@ node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 node_class: Callable[[type[torch.autograd.Function]], type] = attrgetter("_backward_cls")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
+set_grad_enabled = _C._set_grad_enabled  # The public one makes an object at each call.
 in_func_transform = _C._are_functorch_transforms_active
 
 

@@ -1,7 +1,6 @@
 """What changes in a run once parts of it may be captured in a CUDA graph."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +15,7 @@ class Capture:
 
     Attributes:
         armed: From now on storage stays fixed, and there are flags.
+        gated: Whether `flag` returns gates, for work in the graph of a single module.
         call_hook: While a region is warmed up or captured, what runs the hooks inside it.
         queues: Where watchers keep pieces from a backward pass until the gradients are ready.
     """
@@ -23,13 +23,12 @@ class Capture:
     on_cpu: ClassVar[bool] = False  # Set by the stand-in for a CUDA graph, while it captures.
 
     def __init__(self, device: torch.device) -> None:
-        self.armed = False
+        self.armed = self.gated = False
         self.call_hook: Callable[..., Any] | None = None
         self.queues: list[list[Piece]] = []
         self.device, self._on_cuda = device, device.type == "cuda"
         self._flags: dict[Schedule, Tensor] = {}
         self._gates: dict[Schedule, Tensor] = {}
-        self._gated = False
         self._step = 1
 
     @property
@@ -68,7 +67,7 @@ class Capture:
 
     def flag(self, schedule: Schedule) -> Tensor | None:
         """Return the flag that must mask such work, if it needs one."""
-        if self._gated:
+        if self.gated:
             return self._gates[schedule]
         return self._flags.get(schedule) if self.in_region else None
 
@@ -80,15 +79,6 @@ class Capture:
     def set_gates(self, *, measuring: bool) -> None:
         for schedule, gate in self._gates.items():
             gate.fill_(measuring and schedule.due(self._step))
-
-    @contextmanager
-    def gated(self) -> Iterator[None]:
-        """Have `flag` return gates."""
-        self._gated = True
-        try:
-            yield
-        finally:
-            self._gated = False
 
     def _new_flag(self) -> Tensor:
         return torch.zeros((), dtype=torch.bool, device=self.device)

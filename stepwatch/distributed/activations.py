@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepwatch.compat.distributed import in_dry_run, is_dtensor, split_like
 from stepwatch.compat.trees import local
@@ -17,6 +17,8 @@ from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.names import SOURCES, enclosing
 from stepwatch.metrics.layouts import Layout, Owned, Replicated, Sharded
 from stepwatch.metrics.pieces import Piece, Place, as_real, fit_mask
+
+_PLAIN = Tensor, nn.Parameter
 
 
 class LocalPart(NamedTuple):
@@ -34,31 +36,63 @@ class LocalPart(NamedTuple):
     split_dims: frozenset[int] = frozenset()
 
 
-def local_part(inventory: Inventory, tensor: Tensor, source: str, module: str) -> LocalPart | None:
-    """Return `None` where another rank counts the same values, or they are no part of training."""
-    if inventory.ranks.size > 1 and in_dry_run():
-        return None
-    # What is observed inside a module is observed inside those around it too.
-    modules = [module] if source in SOURCES else [module, *enclosing(module)]
-    layout = declared(inventory.layouts, *(f"{source}:{each}" for each in modules))
-    key = f"{source}:{module or '*'}"
-    if is_dtensor(tensor):
-        counts = _mesh_counts(inventory, tensor.device_mesh, layout, key)  # type: ignore[attr-defined]
-        return _part_of_dtensor(tensor) if counts else None
-    tensor, topology = settled(tensor), inventory.topology
-    if isinstance(layout, Replicated):
-        return LocalPart(tensor) if topology.leads else None
-    if isinstance(layout, Owned):
-        return LocalPart(tensor) if layout.copies is None or layout.copies.rank() == 0 else None
-    if isinstance(layout, Sharded) and inventory.ranks.size > 1:
-        return _declared_shard(inventory, tensor, layout, key)
-    if topology.copies > 1:
+class ActivationLayout:
+    """How one source of one module is laid out over the ranks, looked up once a run."""
+
+    def __init__(self, inventory: Inventory, source: str, module: str) -> None:
+        self._inventory, self._module, self._key = inventory, module, f"{source}:{module or '*'}"
+        # What is observed inside a module is observed inside those around it too.
+        modules = [module] if source in SOURCES else [module, *enclosing(module)]
+        layout = declared(inventory.layouts, *(f"{source}:{each}" for each in modules))
+        self._declared, self._alone = layout, inventory.ranks.size == 1
+        self._salt = zlib.crc32(f"{module}/{inventory.ranks.rank}".encode()) << 30
+        # Whether this rank counts all of a plain tensor.
+        if isinstance(layout, Replicated):
+            self._counts_all = inventory.topology.leads
+        elif isinstance(layout, Owned):
+            self._counts_all = layout.copies is None or layout.copies.rank() == 0
+        else:
+            self._counts_all = self._alone or (layout is None and inventory.topology.copies <= 1)
+
+    def counts_as_is(self, tensor: Tensor) -> bool:
+        """Whether the tensor itself is the values of its `piece`."""
+        plain = type(tensor) in _PLAIN and not (tensor.is_nested or tensor.is_complex())
+        return plain and self._counts_all and (self._alone or not in_dry_run())
+
+    def part(self, tensor: Tensor) -> LocalPart | None:
+        """Return `None` where another rank counts these values, or they are no part of training."""
+        inventory, layout, key = self._inventory, self._declared, self._key
+        if not self._alone and in_dry_run():
+            return None
+        if is_dtensor(tensor):
+            counts = _mesh_counts(inventory, tensor.device_mesh, layout, key)  # type: ignore[attr-defined]
+            return _part_of_dtensor(tensor) if counts else None
+        tensor = settled(tensor)
+        if self._counts_all:
+            return LocalPart(tensor)
+        if isinstance(layout, Replicated | Owned):
+            return None
+        if isinstance(layout, Sharded):
+            return _declared_shard(inventory, tensor, layout, key)
         raise ValueError(
-            f"{key} is a plain tensor on {topology.copies} ranks that see the same batch, so it "
-            f"may be a copy or a shard. Tell the adapter: layouts={{{key!r}: sw.Replicated()}}, "
-            "or sw.Sharded(dim, group) for a shard. Globs work too."
+            f"{key} is a plain tensor on {inventory.topology.copies} ranks that see the same "
+            "batch, so it may be a copy or a shard. Tell the adapter: "
+            f"layouts={{{key!r}: sw.Replicated()}}, or sw.Sharded(dim, group) for a shard. "
+            "Globs work too."
         )
-    return LocalPart(tensor)
+
+    def piece(self, tensor: Tensor, mask: Tensor | None, group: int) -> Piece | None:
+        if (part := self.part(tensor)) is None:
+            return None
+        values = as_real(_packed(part.values) if part.values.is_nested else part.values)
+        place = Place(
+            columns=(self._module, part.columns),  # Other microbatches and ranks go on with them.
+            share_rows=partial(stacked_on_first, part.row_groups) if part.row_groups else None,
+            salt=self._salt,
+        )
+        if mask is not None:
+            mask = fit_mask(_mask_of_part(local(mask), tensor), values.shape)
+        return Piece(values, group, place, mask)
 
 
 def _declared_shard(inventory: Inventory, tensor: Tensor, layout: Sharded, key: str) -> LocalPart:
@@ -109,23 +143,6 @@ def _part_of_dtensor(tensor: Any) -> LocalPart | None:
     )
     dims = frozenset(dim for dim, split in enumerate(splits) if split)
     return LocalPart(settled(local(tensor)), splits[-1] if row_groups else None, row_groups, dims)
-
-
-def activation_piece(
-    inventory: Inventory, tensor: Tensor, mask: Tensor | None, source: str, module: str, group: int
-) -> Piece | None:
-    part = local_part(inventory, tensor, source, module)
-    if part is None:
-        return None
-    values = as_real(_packed(part.values) if part.values.is_nested else part.values)
-    place = Place(
-        columns=(module, part.columns),  # Other microbatches and ranks go on with the columns.
-        share_rows=partial(stacked_on_first, part.row_groups) if part.row_groups else None,
-        salt=zlib.crc32(f"{module}/{inventory.ranks.rank}".encode()) << 30,
-    )
-    if mask is not None:
-        mask = fit_mask(_mask_of_part(local(mask), tensor), values.shape)
-    return Piece(values, group, place, mask)
 
 
 def _packed(nested: Any) -> Tensor:

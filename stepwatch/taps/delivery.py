@@ -3,13 +3,13 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from stepwatch.compat.autograd import in_backward
+from stepwatch.compat.tensors import widen
 from stepwatch.core.capture import Capture
 from stepwatch.core.errors import CaptureError, WarnOnce
 from stepwatch.core.progress import Progress
@@ -36,6 +36,8 @@ class Watch(RunScoped):
         mask: During a call of the function: the mask that came with the tensor, if any. For an
             `output_grad` from compiled code, where zeros may stand for no gradient, it is whether
             the tensor has any other value.
+        raw: Whether the function takes tensors as they come, and calls `readable` if it needs to.
+        since: During a call of such a function for a residual: the input, to take off the output.
         on_lost: Is called if some of the step's `output_grad` cannot be had, which is warned of.
         source: What it watches, such as `"output"`.
     """
@@ -45,6 +47,8 @@ class Watch(RunScoped):
     schedule: Schedule
     strict: bool
     mask: Tensor | None = None
+    raw: bool = False
+    since: Tensor | None = None
     on_lost: Callable[[], object] = tuple
     source: str = ""
 
@@ -52,6 +56,13 @@ class Watch(RunScoped):
     def missed(self) -> bool:
         """Whether a forward pass of this step went unwatched, which is warned of."""
         return self._delivery.missed_calls()
+
+    def readable(self, module: str, tensor: Tensor) -> Tensor:
+        """Return what a raw tensor stands for, detached. Raise if its memory has been freed."""
+        require_activation(self.source, module, tensor, self.mask)
+        if self.since is None:
+            return tensor.detach()
+        return widen(tensor) - widen(self.since.to(tensor.device))
 
     def calls(self, module: str) -> int:
         """Return how many forward passes have entered a watched module."""
@@ -170,7 +181,8 @@ class Delivery:
                     "calls that module, or leave out match= and by=."
                 )
         module = entered[-1] if entered else ""
-        self.deliver(self._listeners[name], tensor, mask, module, graphed)
+        if listeners := self.wanted(self._listeners[name], graphed):
+            self.deliver(listeners, module, graphed, tensor, mask)
 
     def observers_never_called(self) -> list[str]:
         """Return the watched names, leaving out those whose watcher has heard another name."""
@@ -191,27 +203,33 @@ class Delivery:
             step, latest = self.progress.steps, self.progress.last_backward
             self._early = {s: at for s, at in self._early.items() if s >= step and at != latest}
 
-    def wanted(self, listeners: Sequence[Watch], *, graphed: bool) -> list[Watch]:
+    def wanted(self, listeners: Sequence[Watch], graphed: bool) -> list[Watch]:
         """Return those that measure this step, or that a host's graph has to hold."""
-        if graphed and (self.progress.phase == "train" or self.capture.active):
+        capture = self.capture
+        if graphed and (self.progress.phase == "train" or capture.active):
             return [listener for listener in listeners if not listener.schedule.never]
-        if not self.progress.measuring:
-            return []
-        return [listener for listener in listeners if self.capture.wants(listener.schedule)]
+        due = [listener for listener in listeners if capture.wants(listener.schedule)]
+        return due if due and self.progress.measuring else []
 
     def deliver(
         self,
         listeners: list[Watch],
-        tensor: Tensor,
-        mask: Tensor | None,
         module: str,
         graphed: bool,
+        tensor: Tensor,
+        mask: Tensor | None = None,
+        since: Tensor | None = None,
     ) -> None:
-        gating = self.capture.gated if graphed and not self.capture.in_region else nullcontext
-        if listeners := self.wanted(listeners, graphed=graphed):
-            require_activation(listeners[0].source, module, tensor, mask)
-        for listener in listeners:
-            with self._delivering, unseen_by_training(), gating():
-                listener.mask = mask
-                listener.function(module, tensor.detach())
-                listener.mask = None
+        """Call listeners that are `wanted`."""
+        capture = self.capture
+        with self._delivering, unseen_by_training():
+            for listener in listeners:
+                capture.gated = graphed and not capture.in_region
+                listener.mask, listener.since = mask, since
+                try:
+                    if listener.raw:
+                        listener.function(module, tensor)
+                    else:
+                        listener.function(module, listener.readable(module, tensor))
+                finally:
+                    capture.gated, listener.mask, listener.since = False, None, None

@@ -3,8 +3,8 @@
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +12,26 @@ from torch.fx import Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.hooks import RemovableHandle
 
-from stepwatch.compat.autograd import base_of, version_of
+from stepwatch.compat.autograd import base_of, set_grad_enabled, version_of
 from stepwatch.compat.ops import compiled_only_inline
-from stepwatch.compat.tensors import outside_selective_checkpoint
+from stepwatch.compat.tensors import count_dispatch_modes, outside_selective_checkpoint
 from stepwatch.compat.trees import local, tensors_in
 
 
-@contextmanager
-def unseen_by_training() -> Iterator[None]:
-    """Keep our operations out of autograd, and out of what selective checkpointing replays."""
-    with torch.no_grad(), outside_selective_checkpoint():
-        yield
+class unseen_by_training:
+    """Keeps our operations out of autograd, and out of what selective checkpointing replays."""
+
+    def __enter__(self) -> None:
+        self._tracking = torch.is_grad_enabled()
+        set_grad_enabled(False)
+        self._outside = outside_selective_checkpoint() if count_dispatch_modes() else None
+        if self._outside is not None:
+            self._outside.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._outside is not None:
+            self._outside.__exit__(*error)
+        set_grad_enabled(self._tracking)
 
 
 def hook_gradient(

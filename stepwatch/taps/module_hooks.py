@@ -34,7 +34,7 @@ def inside_transform() -> bool:
 
 def _main_tensor(tree: Any) -> Tensor | None:
     """Return the first float tensor that is no scalar, such as a loss."""
-    for tensor in tensors_in(tree):
+    for tensor in (tree,) if isinstance(tree, Tensor) else tensors_in(tree):
         if tensor.ndim and (tensor.is_floating_point() or tensor.is_complex()):
             return tensor
     return None
@@ -87,7 +87,7 @@ class AfterForward(ModuleHook):
             _tap(site.token, "leave", tensor if needed else None)
         else:
             site.leave(tensor)
-        if tensor is not None and tensor.requires_grad and site.listeners["output_grad"]:
+        if site.listeners["output_grad"] and tensor is not None and tensor.requires_grad:
             if compiling:
                 _trace_gradient(tensor, site.token)
             else:

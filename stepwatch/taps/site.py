@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from stepwatch.compat.autograd import backward_accumulates, backward_id, in_backward
-from stepwatch.compat.tensors import widen
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.taps.delivery import Delivery, Watch, require_activation
 from stepwatch.taps.gradient_hooks import hook_gradient, unseen_by_training
@@ -27,6 +26,7 @@ class Site:
 
     Attributes:
         tracked: Whether `observe` needs to know when the forward pass is inside it.
+        hooked_before: Whether it has a hook that calls `enter`. Outputs and gradients need none.
         graphed: Whether the host may capture it, so that its work is launched in every step.
         captured: Whether a graph holds that work.
         last_step: How many steps were finished when a training microbatch last entered it.
@@ -36,7 +36,7 @@ class Site:
     def __init__(self, delivery: Delivery, inventory: Inventory, name: str) -> None:
         self._delivery, self._inventory, self.name = delivery, inventory, name
         self.listeners: dict[str, list[Watch]] = {source: [] for source in MODULE_SOURCES}
-        self.tracked = self.captured = False
+        self.tracked = self.hooked_before = self.captured = False
         self.graphed = delivery.host_may_capture(name)
         self.last_step: int | None = None
         self._leaf_hooks: list[RemovableHandle] = []
@@ -46,21 +46,12 @@ class Site:
         self.token = torch.tensor(number, device="cpu")
 
     def enter(self, tensor: Tensor | None) -> None:
-        delivery = self._delivery
-        delivery.progress.tell("activation")
-        if in_backward() or delivery.evaluates_inline():  # Checkpointing runs the module again.
+        if not self._count_call():
             return
-        if delivery.capture.active:
-            self.captured |= delivery.admit_capture(self.name, graphed=self.graphed)
-        elif delivery.progress.measuring:
-            self.last_step = delivery.progress.steps
-        else:
-            delivery.note_call()
-        delivery.entries[self.name] += 1
         if self.tracked:
-            delivery.entered.append(self.name)
+            self._delivery.entered.append(self.name)
         if tensor is not None:
-            self._deliver(self.listeners["input"], tensor)
+            self._deliver("input", tensor)
         if self._wanted("residual"):
             require_activation("input", self.name, tensor)
             with unseen_by_training():  # A copy, since the module may work in place.
@@ -68,33 +59,20 @@ class Site:
             self._inputs[threading.get_ident()].append(copy)
 
     def leave(self, tensor: Tensor | None) -> None:
-        delivery = self._delivery
-        if in_backward() or delivery.evaluates_inline():
+        delivery, before = self._delivery, None
+        if self.hooked_before:
+            if in_backward() or delivery.evaluates_inline():
+                return
+            if self.tracked and self.name in (entered := delivery.entered):
+                del entered[entered.index(self.name) :]
+            if inputs := self._inputs.get(threading.get_ident()):
+                before = inputs.pop()
+        elif not self._count_call():
             return
-        if self.tracked and self.name in delivery.entered:
-            del delivery.entered[delivery.entered.index(self.name) :]
-        inputs = self._inputs.get(threading.get_ident())
-        before = inputs.pop() if inputs else None
-        if tensor is None:
-            return
-        self._deliver(self.listeners["output"], tensor)
-        listeners = self._wanted("residual")
-        if before is not None and hasattr(before, "placements") != hasattr(tensor, "placements"):
-            raise ValueError(
-                f"{self.name} has no residual: only one of its input and output is a DTensor. "
-                "Give its parallel style use_local_output=False, or match= the layer around it."
-            )
-        if before is not None and before.shape == tensor.shape:
-            require_activation("output", self.name, tensor)
-            with unseen_by_training():
-                residual = widen(tensor) - widen(before.to(tensor.device))
-            self._deliver(listeners, residual)
-        elif any(listener.strict for listener in listeners):
-            raise ValueError(
-                f"{self.name} has no residual: its output has shape {tuple(tensor.shape)}, and its "
-                f"input {'is no float tensor' if before is None else tuple(before.shape)}. "
-                "Narrow match= to modules that keep the shape."
-            )
+        if tensor is not None:
+            self._deliver("output", tensor)
+            if self.listeners["residual"]:
+                self._deliver_residual(tensor, before)
 
     def watch_gradient(self, tensor: Tensor) -> None:
         """Also when recomputed: under reentrant checkpointing only that output gets a gradient."""
@@ -131,7 +109,7 @@ class Site:
             return
         task = backward_id()
         if for_graph or passes.setdefault(delivery.progress.steps, task) == task:
-            self._deliver(self.listeners["output_grad"], gradient, nonzero)
+            self._deliver("output_grad", gradient, nonzero)
         else:
             self._give_up(
                 "has an output that several backward passes go through, each with a part of its "
@@ -157,11 +135,44 @@ class Site:
         hooked, notes[key] = key in notes, True
         return hooked and in_backward()
 
-    def _wanted(self, source: str) -> list[Watch]:
-        return self._delivery.wanted(self.listeners[source], graphed=self.graphed)
+    def _count_call(self) -> bool:
+        """Return false for a call that checkpointing repeats, or that is an inline evaluation."""
+        delivery = self._delivery
+        progress = delivery.progress
+        progress.tell("activation")
+        if in_backward() or delivery.evaluates_inline():
+            return False
+        if delivery.capture.active:
+            self.captured |= delivery.admit_capture(self.name, graphed=self.graphed)
+        elif progress.measuring:
+            self.last_step = progress.steps
+        else:
+            delivery.note_call()
+        delivery.entries[self.name] += 1
+        return True
 
-    def _deliver(self, listeners: list[Watch], tensor: Tensor, mask: Tensor | None = None) -> None:
-        self._delivery.deliver(listeners, tensor, mask, self.name, self.graphed)
+    def _wanted(self, source: str) -> list[Watch]:
+        return self._delivery.wanted(self.listeners[source], self.graphed)
+
+    def _deliver(self, source: str, tensor: Tensor, mask: Tensor | None = None) -> None:
+        if listeners := self._delivery.wanted(self.listeners[source], self.graphed):
+            self._delivery.deliver(listeners, self.name, self.graphed, tensor, mask)
+
+    def _deliver_residual(self, output: Tensor, before: Tensor | None) -> None:
+        listeners = self._wanted("residual")
+        if before is not None and hasattr(before, "placements") != hasattr(output, "placements"):
+            raise ValueError(
+                f"{self.name} has no residual: only one of its input and output is a DTensor. "
+                "Give its parallel style use_local_output=False, or match= the layer around it."
+            )
+        if before is not None and before.shape == output.shape:
+            self._delivery.deliver(listeners, self.name, self.graphed, output, since=before)
+        elif any(listener.strict for listener in listeners):
+            raise ValueError(
+                f"{self.name} has no residual: its output has shape {tuple(output.shape)}, and its "
+                f"input {'is no float tensor' if before is None else tuple(before.shape)}. "
+                "Narrow match= to modules that keep the shape."
+            )
 
     def _give_up(self, cause: str, mend: str) -> None:
         for listener in self._wanted("output_grad"):

@@ -31,12 +31,13 @@ class Taps:
     def add(self, watch: Watch, source: str, modules: Iterable[str]) -> None:
         """For a name of `observe`, the function is told the innermost of `modules` that called."""
         watch.source = source
-        sites = [self._site(entry) for entry in local_modules(self.inventory, modules)]
-        if source not in MODULE_SOURCES:
-            self.delivery.listen(source, watch, grouped=bool(sites))
+        entries, observed = local_modules(self.inventory, modules), source not in MODULE_SOURCES
+        if observed:
+            self.delivery.listen(source, watch, grouped=bool(entries))
             self._cleanup.enter_context(observing(source))
-        for site in sites:
-            if source not in MODULE_SOURCES:
+        for entry in entries:
+            site = self._site(entry, hooked_before=source not in ("output", "output_grad"))
+            if observed:
                 site.tracked = True
                 continue
             site.listeners[source].append(watch)
@@ -48,15 +49,17 @@ class Taps:
         for site in self.sites.values():
             site.forget_pass()
 
-    def _site(self, entry: NamedModule) -> Site:
-        if entry.name not in self.sites:
+    def _site(self, entry: NamedModule, *, hooked_before: bool) -> Site:
+        # Outside its wrappers a module is neither recomputed nor compiled. The root is the
+        # exception: we cannot know through which wrappers it is called.
+        module = entry.wrappers[0] if entry.wrappers and entry.name else entry.module
+        keep = self._cleanup.enter_context
+        if (site := self.sites.get(entry.name)) is None:
             site = self.sites[entry.name] = Site(self.delivery, self.inventory, entry.name)
             self.skips.add(site, self._cleanup)
-            # Outside its wrappers a module is neither recomputed nor compiled. The root is the
-            # exception: we cannot know through which wrappers it is called.
-            module = entry.wrappers[0] if entry.wrappers and entry.name else entry.module
-            before, keep = BeforeForward(site, entry.module), self._cleanup.enter_context
             self._cleanup.callback(site.forget_pass)
-            keep(module.register_forward_pre_hook(before, with_kwargs=True))
             keep(module.register_forward_hook(AfterForward(site)))
-        return self.sites[entry.name]
+        if hooked_before and not site.hooked_before:
+            site.hooked_before, hook = True, BeforeForward(site, entry.module)
+            keep(module.register_forward_pre_hook(hook, with_kwargs=True))
+        return site

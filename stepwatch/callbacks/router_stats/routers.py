@@ -8,7 +8,7 @@ from torch import Tensor
 from stepwatch.callbacks.router_stats.layers import Layers, errors_located
 from stepwatch.compat.trees import local, whole
 from stepwatch.core.state import RunScoped, State
-from stepwatch.distributed.activations import local_part
+from stepwatch.distributed.activations import ActivationLayout
 from stepwatch.distributed.collectives import settled
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.names import layer_of
@@ -54,6 +54,7 @@ class RouterWatcher(RunScoped):
         self._call: _Call | None = None
         self._scored_in_entry: dict[str, int] = {}
         routers = list(self._router_of.values())
+        self._layouts = {name: ActivationLayout(state.inventory, SCORES, name) for name in routers}
         self._watches = {
             source: state.watch(source, partial(self._receive, source), modules=routers)
             for source in (SCORES, DISPATCHED, BIAS)
@@ -96,7 +97,7 @@ class RouterWatcher(RunScoped):
     def _add_scores(self, router: str, scores: Tensor, mask: Tensor | None) -> Routing | None:
         check_scores(scores)
         self._require_one_router(router)
-        if (part := local_part(self._state.inventory, scores, SCORES, router)) is None:
+        if (part := self._layouts[router].part(scores)) is None:
             return None
         if part.split_dims - {0}:
             raise ValueError(

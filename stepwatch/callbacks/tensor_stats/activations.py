@@ -9,12 +9,14 @@ from stepwatch.compat.distributed import is_dtensor
 from stepwatch.compat.tensors import widen
 from stepwatch.core.errors import listed, warn
 from stepwatch.core.state import Row, RunScoped, State
-from stepwatch.distributed.activations import activation_piece
+from stepwatch.distributed.activations import ActivationLayout
 from stepwatch.distributed.names import SOURCES
 from stepwatch.loss.misuse import NO_ONE_FACTOR
 from stepwatch.metrics.catalogue import L2, Absmax, Nonfinite
+from stepwatch.metrics.kernels.freed import FreedMemoryError
 from stepwatch.metrics.pieces import Piece
 from stepwatch.metrics.plan import StatisticPlan
+from stepwatch.taps.delivery import require_activation
 from stepwatch.taps.selection import Match, callable_modules, modules_to_hook
 
 
@@ -23,7 +25,8 @@ class ActivationWatcher(RunScoped):
 
     def __init__(self, state: State, source: str, match: Match, statistics: Any) -> None:
         self._state, self._source, self._schedule = state, source, state.schedule
-        self._statistics = statistics
+        self._statistics, self._graph = statistics, state.graph
+        self._values, self._needs_pieces = statistics.values, not statistics.values.needs_no_places
         self._received = self._settled = False
         inventory, groups = state.inventory, statistics.groups
         modules = modules_to_hook(inventory, source, groups, state.warn_once)
@@ -31,7 +34,12 @@ class ActivationWatcher(RunScoped):
         if source not in SOURCES and any(by_column):
             # Each module that observes has columns of its own, however they are grouped.
             modules = callable_modules(inventory)
+        self._slots = {
+            module: (ActivationLayout(inventory, source, module), group)
+            for module, group in statistics.indices.items()
+        }
         self._watch = state.watch(source, self._receive, match, modules=modules)
+        self._watch.raw = True
 
     def on_gradients(self) -> None:
         """Called when the gradients are ready in a step that may be due."""
@@ -64,16 +72,31 @@ class ActivationWatcher(RunScoped):
         )
 
     def _receive(self, module: str, tensor: Tensor) -> None:
-        self._add_tensor(module, tensor, self._watch.mask)
-
-    def _add_tensor(self, module: str, tensor: Tensor, mask: Tensor | None) -> None:
-        if (group := self._statistics.indices.get(module)) is not None:
-            self._received, inventory = True, self._state.inventory
-            if piece := activation_piece(inventory, tensor, mask, self._source, module, group):
+        if (slot := self._slots.get(module)) is None:
+            return
+        self._received = True
+        (layout, group), mask, since = slot, self._watch.mask, self._watch.since
+        if (
+            mask is None
+            and since is None
+            and not self._needs_pieces
+            and layout.counts_as_is(tensor)
+        ):
+            try:
+                self._values.add_whole([tensor], (group,), self._graph.flag(self._schedule))
+            except FreedMemoryError:
+                require_activation(self._source, module, tensor)  # The kernels know no name.
+                raise
+        else:
+            tensor = self._watch.readable(module, tensor)
+            if piece := layout.piece(tensor, self._mask(module, tensor, mask), group):
                 self._take(piece)
 
+    def _mask(self, module: str, tensor: Tensor, mask: Tensor | None) -> Tensor | None:
+        return mask
+
     def _take(self, piece: Piece) -> None:
-        self._statistics.update([piece], self._state.graph.flag(self._schedule))
+        self._statistics.update([piece], self._graph.flag(self._schedule))
 
 
 class OutputGradientWatcher(ActivationWatcher):
@@ -86,6 +109,7 @@ class OutputGradientWatcher(ActivationWatcher):
     def __init__(self, state: State, source: str, match: Match, statistics: Any) -> None:
         super().__init__(state, source, match, statistics)
         self._watch.on_lost = self._give_up
+        self._needs_pieces |= statistics.needs_final_values
         self._waiting: list[Piece] = []
         state.graph.queues.append(self._waiting)
         kinds = set(map(type, statistics.values.statistics))
@@ -128,7 +152,7 @@ class OutputGradientWatcher(ActivationWatcher):
                 "unused modules out with match=."
             )
 
-    def _add_tensor(self, module: str, tensor: Tensor, mask: Tensor | None) -> None:
+    def _mask(self, module: str, tensor: Tensor, mask: Tensor | None) -> Tensor | None:
         """In place of a mask, compiled code says whether a gradient that is in doubt is nonzero."""
         sharded = is_dtensor(tensor)
         if mask is not None and self._minds_zeros:
@@ -136,8 +160,7 @@ class OutputGradientWatcher(ActivationWatcher):
             found = torch.stack([~mask, mask & sharded]).to(self._state.device)
             doubts = self._doubts_of[module]
             torch.maximum(doubts, found if due is None else found & due, out=doubts)
-        # One shard's zeros say nothing.
-        super()._add_tensor(module, tensor, None if sharded else mask)
+        return None if sharded else mask  # One shard's zeros say nothing.
 
     def _give_up(self) -> None:
         self._received = True

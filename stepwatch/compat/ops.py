@@ -40,6 +40,7 @@ def ordered_op(name: str) -> Callable[[Callable[..., None]], Any]:
             f"stepwatch::{name}", function, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
         )
         overload = getattr(torch.ops.stepwatch, name).default
+        overload.function = compiled_only_inline(function)
         _register_effectful_op(overload, _EffectType.ORDERED)
         # Or torch 2.8 takes it for dead code, with the sink that ends the chain of effects.
         for target in (overload, torch.ops.prims._sink_tokens.default):
@@ -66,6 +67,9 @@ def _lower_outside_cuda_graphs(overload: Any, *args: Any) -> None:
     ir.FallbackKernel.create(overload, *args)
     kernel: Any = V.graph.operations[-1]
     kernel.fx_node = torch.fx.Graph().call_function(overload)
+    # The dispatcher would take far longer than a function that has nothing to do in this step.
+    name = kernel.python_kernel_name
+    kernel.python_kernel_name = f"vars({name}).get('function', {name})"
     if not config.graph_partition:  # It can then capture only all of a graph, or nothing.
         V.graph.disable_cudagraphs_reason = f"{overload} runs Python, and graph_partition is off"
 

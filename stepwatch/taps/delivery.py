@@ -65,13 +65,18 @@ class Watch(RunScoped):
         return widen(tensor) - widen(self.since.to(tensor.device))
 
     def calls(self, module: str) -> int:
-        """Return how many forward passes have entered a watched module."""
+        """Count the forward passes that enter a watched module, at least in measured steps."""
         return self._delivery.entries[module]
 
 
 @dataclass(eq=False)
 class Delivery:
-    """What all of a run's hooks on modules share."""
+    """What all of a run's hooks on modules share.
+
+    Attributes:
+        schedules: Those of all listeners.
+        idle_step: While a training microbatch that nobody measures is open, the finished steps.
+    """
 
     progress: Progress
     capture: Capture
@@ -81,6 +86,8 @@ class Delivery:
 
     def __post_init__(self) -> None:
         self.entries: Counter[str] = Counter()  # Of forward passes, by module.
+        self.schedules: set[Schedule] = set()
+        self.idle_step: int | None = None
         self._entered: dict[int, list[str]] = defaultdict(list)  # By thread.
         self._training_thread = threading.get_ident()
         # Under nn.DataParallel, and in a backward pass over several devices, threads come at once.
@@ -191,8 +198,15 @@ class Delivery:
         return [name for name, own in listeners if any(id(e.schedule) not in heard for e in own)]
 
     def set_gates(self) -> None:
-        if not self.capture.in_region:
-            self.capture.set_gates(measuring=self.progress.measuring)
+        """Hear that a microbatch or a pass has begun or ended."""
+        progress, capture = self.progress, self.capture
+        if not capture.in_region:
+            capture.set_gates(measuring=progress.measuring)
+        self.idle_step = None
+        if self.schedules and not any(map(capture.wants, self.schedules)):
+            has_graphs = capture.armed or self.host_may_capture(None)
+            if progress.measuring and not has_graphs and not progress.ready:
+                self.idle_step = progress.steps
 
     def begin_microbatch(self) -> None:
         self.set_gates()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from stepwatch.compat.autograd import in_func_transform, running_node
 from stepwatch.compat.ops import compiled_only_inline, ordered_op, rebuilt
@@ -60,13 +61,13 @@ class BeforeForward(ModuleHook):
 
     @compiled_only_inline
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if inside_transform():
+        site, tensor, compiling = self.site, None, is_compiling()
+        if inside_transform() or not (compiling or site.is_needed()):
             return
-        site, tensor = self.site, None
         if site.listeners["input"] or site.listeners["residual"]:
             declared = [kwargs[name] for name in self.keywords if name in kwargs] if kwargs else []
             tensor = _main_tensor((args, declared, kwargs))
-        if torch.compiler.is_compiling():
+        if compiling:
             _tap(site.token, "enter", tensor)
         else:
             site.enter(tensor)
@@ -78,10 +79,10 @@ class AfterForward(ModuleHook):
 
     @compiled_only_inline
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if inside_transform():
+        site, compiling = self.site, is_compiling()
+        if inside_transform() or not (compiling or site.is_needed()):
             return
-        site, tensor = self.site, _main_tensor(output)
-        compiling = torch.compiler.is_compiling()
+        tensor = _main_tensor(output)
         if compiling:
             needed = site.listeners["output"] or site.listeners["residual"]
             _tap(site.token, "leave", tensor if needed else None)
@@ -127,7 +128,7 @@ def _tap_op(
     nonzero: Tensor | None,
     grad_enabled: bool,
 ) -> None:
-    if (site := sites_by_token.get(int(token))) is None:
+    if (site := sites_by_token.get(int(token))) is None or not site.is_needed():
         return
     if tensor is not None and layout:
         tensor = rebuilt(tensor.detach(), layout, shape)

@@ -45,6 +45,21 @@ class Site:
         sites_by_token[number] = self
         self.token = torch.tensor(number, device="cpu")
 
+    def is_needed(self) -> bool:
+        """Hear of a call, and say whether there is more to do. This is all that most steps pay."""
+        delivery = self._delivery
+        progress = delivery.progress
+        progress.tell("activation")
+        # Its first call and a capture are looked into, or `Skips` and `admit_capture` could err.
+        if (
+            delivery.idle_step != progress.steps
+            or self.last_step is None
+            or delivery.capture.active
+        ):
+            return True
+        self.last_step = progress.steps
+        return False
+
     def enter(self, tensor: Tensor | None) -> None:
         if not self._count_call():
             return
@@ -139,7 +154,6 @@ class Site:
         """Return false for a call that checkpointing repeats, or that is an inline evaluation."""
         delivery = self._delivery
         progress = delivery.progress
-        progress.tell("activation")
         if in_backward() or delivery.evaluates_inline():
             return False
         if delivery.capture.active:

@@ -31,6 +31,7 @@ class Taps:
     def add(self, watch: Watch, source: str, modules: Iterable[str]) -> None:
         """For a name of `observe`, the function is told the innermost of `modules` that called."""
         watch.source = source
+        self.delivery.schedules.add(watch.schedule)
         entries, observed = local_modules(self.inventory, modules), source not in MODULE_SOURCES
         if observed:
             self.delivery.listen(source, watch, grouped=bool(entries))

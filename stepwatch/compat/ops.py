@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
-from stepwatch.compat.tensors import no_dispatch_modes
+from stepwatch.compat.tensors import count_dispatch_modes, no_dispatch_modes
 from stepwatch.compat.trees import local
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -40,7 +40,13 @@ def ordered_op(name: str) -> Callable[[Callable[..., None]], Any]:
             f"stepwatch::{name}", function, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
         )
         overload = getattr(torch.ops.stepwatch, name).default
-        overload.function = compiled_only_inline(function)
+
+        @compiled_only_inline
+        def directly(*args: Any) -> None:
+            """The dispatcher takes far longer than an idle function, and only modes need it."""
+            (overload if count_dispatch_modes() else function)(*args)
+
+        overload.directly = directly
         _register_effectful_op(overload, _EffectType.ORDERED)
         # Or torch 2.8 takes it for dead code, with the sink that ends the chain of effects.
         for target in (overload, torch.ops.prims._sink_tokens.default):
@@ -67,9 +73,8 @@ def _lower_outside_cuda_graphs(overload: Any, *args: Any) -> None:
     ir.FallbackKernel.create(overload, *args)
     kernel: Any = V.graph.operations[-1]
     kernel.fx_node = torch.fx.Graph().call_function(overload)
-    # The dispatcher would take far longer than a function that has nothing to do in this step.
-    name = kernel.python_kernel_name
-    kernel.python_kernel_name = f"vars({name}).get('function', {name})"
+    name = kernel.python_kernel_name  # An earlier release may get this code from a cache.
+    kernel.python_kernel_name = f"getattr(_op := {name}, 'directly', _op)"
     if not config.graph_partition:  # It can then capture only all of a graph, or nothing.
         V.graph.disable_cudagraphs_reason = f"{overload} runs Python, and graph_partition is off"
 

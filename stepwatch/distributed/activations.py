@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepwatch.compat.distributed import in_dry_run, is_dtensor, split_like
 from stepwatch.compat.trees import local
@@ -17,8 +17,6 @@ from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.names import SOURCES, enclosing
 from stepwatch.metrics.layouts import Layout, Owned, Replicated, Sharded
 from stepwatch.metrics.pieces import Piece, Place, as_real, fit_mask
-
-_PLAIN = Tensor, nn.Parameter
 
 
 class LocalPart(NamedTuple):
@@ -55,9 +53,11 @@ class ActivationLayout:
             self._counts_all = self._alone or (layout is None and inventory.topology.copies <= 1)
 
     def counts_as_is(self, tensor: Tensor) -> bool:
-        """Whether the tensor itself is the values of its `piece`."""
-        plain = type(tensor) in _PLAIN and not (tensor.is_nested or tensor.is_complex())
-        return plain and self._counts_all and (self._alone or not in_dry_run())
+        """Whether it is an ordinary real tensor, all of whose values this rank has to count."""
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            return False
+        ordinary = not (tensor.is_nested or tensor.is_complex())
+        return ordinary and self._counts_all and (self._alone or not in_dry_run())
 
     def part(self, tensor: Tensor) -> LocalPart | None:
         """Return `None` where another rank counts these values, or they are no part of training."""

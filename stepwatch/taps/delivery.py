@@ -75,7 +75,6 @@ class Delivery:
 
     Attributes:
         schedules: Those of all listeners.
-        idle_step: While a training microbatch that nobody measures is open, the finished steps.
     """
 
     progress: Progress
@@ -87,7 +86,8 @@ class Delivery:
     def __post_init__(self) -> None:
         self.entries: Counter[str] = Counter()  # Of forward passes, by module.
         self.schedules: set[Schedule] = set()
-        self.idle_step: int | None = None
+        # While a training microbatch that nobody measures is open: how many steps are finished.
+        self._idle_after: int | None = None
         self._entered: dict[int, list[str]] = defaultdict(list)  # By thread.
         self._training_thread = threading.get_ident()
         # Under nn.DataParallel, and in a backward pass over several devices, threads come at once.
@@ -103,6 +103,12 @@ class Delivery:
     def entered(self) -> list[str]:
         """The tracked modules that this thread is inside, outermost first."""
         return self._entered[threading.get_ident()]
+
+    def may_pass_over(self) -> bool:
+        """Hear of a watched call, and say if neither this step nor a graph has a use for it."""
+        progress, capture = self.progress, self.capture
+        progress.tell("activation")
+        return self._idle_after == progress.steps and not (capture.armed or capture.active)
 
     def evaluates_inline(self) -> bool:
         """Whether a forward pass at this moment is an evaluation inside a training microbatch.
@@ -171,8 +177,9 @@ class Delivery:
     def observe(self, name: str, tensor: Tensor, mask: Tensor | None) -> None:
         if in_backward():
             return
-        self.progress.tell("activation")
         self._offered.add(name)
+        if self.may_pass_over():
+            return
         self.note_call()
         if self.evaluates_inline():
             return
@@ -202,11 +209,9 @@ class Delivery:
         progress, capture = self.progress, self.capture
         if not capture.in_region:
             capture.set_gates(measuring=progress.measuring)
-        self.idle_step = None
-        if self.schedules and not any(map(capture.wants, self.schedules)):
-            has_graphs = capture.armed or self.host_may_capture(None)
-            if progress.measuring and not has_graphs and not progress.ready:
-                self.idle_step = progress.steps
+        due = not self.schedules or any(map(capture.wants, self.schedules))
+        busy = due or progress.ready or not progress.measuring or self.host_may_capture(None)
+        self._idle_after = None if busy else progress.steps
 
     def begin_microbatch(self) -> None:
         self.set_gates()

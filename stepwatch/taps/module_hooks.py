@@ -128,7 +128,8 @@ def _tap_op(
     nonzero: Tensor | None,
     grad_enabled: bool,
 ) -> None:
-    if (site := sites_by_token.get(int(token))) is None or not site.is_needed():
+    number: Any = token.tolist()  # Unlike int(), it does not go through the dispatcher.
+    if (site := sites_by_token.get(number)) is None or not site.is_needed():
         return
     if tensor is not None and layout:
         tensor = rebuilt(tensor.detach(), layout, shape)

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -15,7 +14,7 @@ from stepwatch.distributed.inventory import Inventory
 from stepwatch.taps.delivery import Delivery, Watch, require_activation
 from stepwatch.taps.gradient_hooks import hook_gradient, unseen_by_training
 
-sites_by_token: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
+sites_by_token: dict[int, "Site"] = {}  # Those of the runs in progress.
 _site_numbers = itertools.count()
 
 MODULE_SOURCES = ("input", "output", "residual", "output_grad")
@@ -41,23 +40,16 @@ class Site:
         self.last_step: int | None = None
         self._leaf_hooks: list[RemovableHandle] = []
         self._inputs: dict[int, list[Tensor | None]] = defaultdict(list)  # By thread.
-        number = next(_site_numbers)
-        sites_by_token[number] = self
-        self.token = torch.tensor(number, device="cpu")
+        self._number = next(_site_numbers)
+        sites_by_token[self._number] = self
+        self.token = torch.tensor(self._number, device="cpu")
 
     def is_needed(self) -> bool:
         """Hear of a call, and say whether there is more to do. This is all that most steps pay."""
-        delivery = self._delivery
-        progress = delivery.progress
-        progress.tell("activation")
-        # Its first call and a capture are looked into, or `Skips` and `admit_capture` could err.
-        if (
-            delivery.idle_step != progress.steps
-            or self.last_step is None
-            or delivery.capture.active
-        ):
+        # `Skips` has to know whether its first call was one of the training.
+        if not self._delivery.may_pass_over() or self.last_step is None:
             return True
-        self.last_step = progress.steps
+        self.last_step = self._delivery.progress.steps
         return False
 
     def enter(self, tensor: Tensor | None) -> None:
@@ -137,6 +129,10 @@ class Site:
         self._inputs.clear()
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
+
+    def close(self) -> None:
+        self.forget_pass()
+        del sites_by_token[self._number]
 
     def _is_hooked_already(self, tensor: Tensor) -> bool:
         """Whether this is a recomputed call that hands on a tensor from outside the checkpoint.

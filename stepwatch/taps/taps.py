@@ -20,6 +20,7 @@ class Taps:
     def __init__(self, delivery: Delivery, inventory: Inventory, cleanup: ExitStack) -> None:
         self.delivery, self.inventory, self._cleanup = delivery, inventory, cleanup
         self.sites: dict[str, Site] = {}
+        self._holding: set[Site] = set()  # Those that keep something during a pass.
         self.skips = Skips(delivery, inventory, self.sites)
         deliveries.append(delivery)
         cleanup.callback(deliveries.remove, delivery)
@@ -42,12 +43,14 @@ class Taps:
                 site.tracked = True
                 continue
             site.listeners[source].append(watch)
+            if source in ("residual", "output_grad"):
+                self._holding.add(site)
             if site.graphed:
                 self.delivery.capture.add_gate(watch.schedule)
 
     def begin_microbatch(self) -> None:
         self.delivery.begin_microbatch()
-        for site in self.sites.values():
+        for site in self._holding:
             site.forget_pass()
 
     def _site(self, entry: NamedModule, *, hooked_before: bool) -> Site:
@@ -57,8 +60,8 @@ class Taps:
         keep = self._cleanup.enter_context
         if (site := self.sites.get(entry.name)) is None:
             site = self.sites[entry.name] = Site(self.delivery, self.inventory, entry.name)
+            self._cleanup.callback(site.close)
             self.skips.add(site, self._cleanup)
-            self._cleanup.callback(site.forget_pass)
             keep(module.register_forward_hook(AfterForward(site)))
         if hooked_before and not site.hooked_before:
             site.hooked_before, hook = True, BeforeForward(site, entry.module)

@@ -76,14 +76,13 @@ class ActivationWatcher(RunScoped):
             return
         self._received = True
         (layout, group), mask, since = slot, self._watch.mask, self._watch.since
-        if (
-            mask is None
-            and since is None
-            and not self._needs_pieces
-            and layout.counts_as_is(tensor)
-        ):
+        as_is = layout.counts_as_is(tensor)
+        if since is not None:
+            as_is = as_is and layout.counts_as_is(since) and since.device == tensor.device
+        if as_is and mask is None and not self._needs_pieces:
+            due, earlier = self._graph.flag(self._schedule), None if since is None else [since]
             try:
-                self._values.add_whole([tensor], (group,), self._graph.flag(self._schedule))
+                self._values.add_whole([tensor], (group,), due, since=earlier)
             except FreedMemoryError:
                 require_activation(self._source, module, tensor)  # The kernels know no name.
                 raise

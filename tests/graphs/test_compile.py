@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -54,6 +55,22 @@ def test_a_hundred_steps_under_inductor():
     assert_same_rows(job.rows, eager.rows, rel=1e-7)
     assert len(job.column("hidden/l2")) == 20
     assert counter.frame_count == 1
+
+
+@needs("torch", "2.11", "Lowering an operator that has effects")
+def test_taps_under_inductor_go_around_the_dispatcher():
+    model, seen = nn.Sequential(nn.Linear(4, 4)), []
+    forward = torch.compile(model, fullgraph=True)
+
+    def backward(profiled):
+        with torch.profiler.profile() if profiled else nullcontext() as profile:
+            forward(torch.ones(2, 4)).sum().backward()
+        seen.extend(event.name for event in (profile.events() if profiled else ()))
+
+    rows = train(model, [watch("output", ["l2"], every=3)], backward, [False, True, False])
+    assert ["output/l2" in row for row in rows] == [False, False, True]
+    assert "aten::addmm" in seen
+    assert not [name for name in seen if name.startswith("stepwatch")]
 
 
 def test_an_evaluation_under_inductor():

@@ -1,8 +1,10 @@
-"""The device code of the GPU kernel.
+"""The device code that reads tensors. Each program turns one piece of one span into a row.
 
-A span is described by four int64s: its address, its count, its format, and the number of its first
-piece. One program reads each piece, and then one merges each span's pieces. There are no atomics,
-so results are the same from run to run.
+A thread keeps its own statistics until the end of its piece, so the loop has no exchange between
+threads. There are no atomics, so results are the same from run to run.
+
+What may be absent is passed as an address, or 0, and nothing is specialized on values. That leaves
+few variants to compile, and none during a capture.
 """
 
 # Triton reads annotations as the types of device values, so most arguments have none.
@@ -11,139 +13,223 @@ so results are the same from run to run.
 import triton
 import triton.language as tl
 
-# A thread holds 32 elements of a tile: enough loads in flight, and few reductions between threads.
-TILE = 4096
+# A tile is made of lanes of 16 bytes, of which each thread loads four at once.
+_THREADS = tl.constexpr(128)
+_LANES = tl.constexpr(512)
+TILE = 4096  # The elements in a tile of the narrowest format.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
-
-_TILE = tl.constexpr(TILE)
-_MASKED_TILE = tl.constexpr(TILE // 4)
-_MERGED_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit
-def _add_tile(state, x, valid):
-    """Add a tile, whose lanes are zero where they are not `valid`, to a piece's statistics."""
-    total, absolute, squares, zeros, nonfinite, high, low = state
+def _widen(x):
     if x.dtype == tl.bfloat16:
         # By its bits, because Triton's interpreter converts subnormal values wrongly.
         x = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     elif x.dtype == tl.float16:
         x = x.to(tl.float32)
-    # Both counts are below 2^16, so they share one reduction.
-    counts = tl.sum(tl.where(valid & (x == 0), 1, tl.where(tl.abs(x) < float("inf"), 0, 1 << 16)))
-    high = tl.maximum(high, tl.max(tl.where(valid, x, float("-inf"))).to(tl.float64))
-    low = tl.minimum(low, tl.min(tl.where(valid, x, float("inf"))).to(tl.float64))
-    wide = x.to(tl.float64)
-    total += tl.sum(wide)
-    absolute += tl.sum(tl.abs(wide))
-    squares += tl.sum(wide * wide)
-    return (
-        total,
-        absolute,
-        squares,
-        zeros + (counts & 0xFFFF),
-        nonfinite + (counts >> 16),
-        high,
-        low,
+    return x
+
+
+@triton.jit
+def _multiply(x, factor):
+    """Round the product to the nearest value of the format, and to an even one in a tie."""
+    wide = _widen(x)
+    product = wide * factor.to(wide.dtype)
+    if x.dtype == tl.bfloat16:  # The interpreter would cut the bits off.
+        bits = product.to(tl.int32, bitcast=True)
+        bits = tl.where(product == product, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        x = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        x = product.to(x.dtype)
+    return x
+
+
+@triton.jit
+def _load(source, offsets, valid, subtracts: tl.constexpr, writes: tl.constexpr):
+    """Return the values to be summarized, with zeros in the lanes that are not `valid`."""
+    now, before, factor = source
+    mask = valid[:, None]
+    x = tl.load(now + offsets, mask, other=0.0)
+    if subtracts:
+        earlier = tl.load(before + offsets, mask, other=0.0)
+        values = _widen(x).to(tl.float64) - _widen(earlier).to(tl.float64)
+    elif factor == 1:
+        values = _widen(x)
+    else:
+        product = _multiply(x, factor)
+        if writes:
+            tl.store(now + offsets, product, mask)
+        values = tl.where(mask, _widen(product), 0.0)
+    return values
+
+
+@triton.jit
+def _by_thread(x):
+    return tl.sum(tl.sum(x, 2), 0)
+
+
+@triton.jit
+def _add_tile(state, tile, valid_lanes, center, moments: tl.constexpr):
+    """Add each thread's lanes to its own statistics."""
+    total, absolute, squares, nonzero, nonfinite, high, low, first, second, third, fourth = state
+    x = tl.reshape(tile, (_LANES // _THREADS, _THREADS, tile.shape[1]))
+    valid = tl.reshape(valid_lanes, (_LANES // _THREADS, _THREADS))
+    # float32 counts a piece exactly, and a GPU adds it twice as fast as integers.
+    nonzero += _by_thread((x != 0).to(tl.float32))
+    nonfinite += _LANES // _THREADS * tile.shape[1] - _by_thread(
+        (tl.abs(x) < float("inf")).to(tl.float32)
     )
+    high = tl.maximum(high, tl.max(tl.where(valid, tl.max(x, 2), float("-inf")), 0))
+    low = tl.minimum(low, tl.min(tl.where(valid, tl.min(x, 2), float("inf")), 0))
+    wide = x.to(tl.float64)
+    total += _by_thread(wide)
+    absolute += _by_thread(tl.abs(wide))
+    squares += _by_thread(wide * wide)
+    if moments:
+        gap = wide - tl.where(valid, center, 0.0)[:, :, None]
+        square = gap * gap
+        first += _by_thread(gap)
+        second += _by_thread(square)
+        third += _by_thread(square * gap)
+        fourth += _by_thread(square * square)
+    return total, absolute, squares, nonzero, nonfinite, high, low, first, second, third, fourth
 
 
 @triton.jit
-def _read_piece(address, start, count, row, dtype: tl.constexpr):
-    """Fill `row` from the `count` elements that follow the first `start` at `address`."""
-    address += start * (dtype.primitive_bitwidth // 8)
-    zero, none = tl.zeros((), tl.float64), tl.zeros((), tl.int32)
-    state = zero, zero, zero, none, none, zero - float("inf"), zero + float("inf")
-    # Only whole tiles that the compiler knows to be aligned get 16-byte loads.
-    whole = tl.where(address % 16 == 0, count // _TILE * _TILE, 0)
-    aligned = tl.multiple_of((address & -16).to(tl.pointer_type(dtype)), 16)
-    for done in range(0, whole, _TILE):
-        x = tl.load(aligned + done + tl.arange(0, _TILE))
-        state = _add_tile(state, x, tl.full((_TILE,), True, tl.int1))
-    for done in range(whole, count, _MASKED_TILE):
-        offsets = done + tl.arange(0, _MASKED_TILE)
-        rest = tl.load(address.to(tl.pointer_type(dtype)) + offsets, offsets < count, other=0.0)
-        state = _add_tile(state, rest, offsets < count)
-    total, absolute, squares, zeros, nonfinite, high, low = state
-    tl.store(row, count.to(tl.float64))
-    tl.store(row + 1, total)
-    tl.store(row + 2, absolute)
-    tl.store(row + 3, squares)
-    tl.store(row + 4, zeros.to(tl.float64))
-    tl.store(row + 5, nonfinite.to(tl.float64))
+def finite_or_zero(x):
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0)
+
+
+@triton.jit
+def store_moments(row, count, center, firsts, seconds, thirds, fourths):
+    """Add up sums of powers about `center`, and move them to their own mean."""
+    gap = tl.sum(firsts) / tl.maximum(count, 1.0)
+    second, third, fourth = tl.sum(seconds), tl.sum(thirds), tl.sum(fourths)
+    shift = count * gap * gap
+    tl.store(row + 8, count)
+    tl.store(row + 9, center + gap)
+    tl.store(row + 10, second - shift)
+    tl.store(row + 11, third - gap * (3 * second - 2 * shift))
+    tl.store(row + 12, fourth - gap * (4 * third - gap * (6 * second - 3 * shift)))
+
+
+@triton.jit
+def _store_row(row, state, count, center, moments: tl.constexpr):
+    total, absolute, squares, nonzero, nonfinite, high, low, first, second, third, fourth = state
+    magnitude = tl.sum(absolute)
+    tl.store(row, count)
+    tl.store(row + 1, tl.sum(total))
+    tl.store(row + 2, magnitude)
+    tl.store(row + 3, tl.sum(squares))
+    tl.store(row + 4, count - tl.sum(nonzero).to(tl.float64))
+    tl.store(row + 5, tl.sum(nonfinite).to(tl.float64))
     # Triton's max skips NaN. The absolute sum is NaN just when an element is.
-    tl.store(row + 6, tl.where(absolute == absolute, high, absolute))
-    tl.store(row + 7, tl.where(absolute == absolute, -low, absolute))
+    tl.store(row + 6, tl.where(magnitude == magnitude, tl.max(high).to(tl.float64), magnitude))
+    tl.store(row + 7, tl.where(magnitude == magnitude, -tl.min(low).to(tl.float64), magnitude))
+    if moments:
+        store_moments(row, count, center, first, second, third, fourth)
 
 
 @triton.jit
-def _is_due(due):
-    return True if due is None else tl.load(due) != 0
+def _read_piece(piece, dtype: tl.constexpr, subtracts: tl.constexpr, moments: tl.constexpr):
+    row, address, since, start, count, factor = piece
+    size: tl.constexpr = dtype.primitive_bitwidth // 8
+    per_lane: tl.constexpr = 16 // size
+    pointer: tl.constexpr = tl.pointer_type(dtype)
+    address, since, lanes = address + start * size, since + start * size, tl.arange(0, _LANES)
+    anywhere = address.to(pointer), since.to(pointer), factor
+
+    # Powers are summed about the mean of the first elements. Those are a 512th of the piece or
+    # more, so moving the sums to the piece's own mean costs at most 9 bits.
+    center = tl.zeros((), tl.float64)
+    if moments:
+        sample = _load(anywhere, lanes[:, None], lanes < count, subtracts, False).to(tl.float64)
+        center = finite_or_zero(tl.sum(sample) / tl.minimum(count, _LANES).to(tl.float64))
+
+    zero, none = tl.zeros((_THREADS,), tl.float64), tl.zeros((_THREADS,), tl.float32)
+    low = tl.full((_THREADS,), float("inf"), tl.float64 if subtracts or size == 8 else tl.float32)
+    state = zero, zero, zero, none, none, -low, low, zero, zero, zero, zero
+
+    # Only addresses that the compiler knows to be aligned get 16-byte loads.
+    head = tl.minimum((-address & 15).to(tl.int32) // size, count)
+    filled = (count - head) // per_lane
+    if subtracts:
+        filled = tl.where((address - since) & 15 == 0, filled, 0)
+    now = tl.multiple_of(((address + 15) & -16).to(pointer), 16)
+    before = tl.multiple_of(((since + 15) & -16).to(pointer), 16)
+    for done in range(0, filled, _LANES):
+        valid = done + lanes < filled
+        offsets = (done + lanes)[:, None] * per_lane + tl.arange(0, per_lane)[None, :]
+        tile = _load((now, before, factor), offsets, valid, subtracts, True)
+        state = _add_tile(state, tile, valid, center, moments)
+
+    # What lies before and after those lanes.
+    left = count - filled * per_lane
+    for done in range(0, left, _LANES):
+        index = done + lanes
+        position = tl.where(index < head, index, index + filled * per_lane)
+        edges = _load(anywhere, position[:, None], index < left, subtracts, True)
+        state = _add_tile(state, edges, index < left, center, moments)
+    _store_row(row, state, count.to(tl.float64), center, moments)
 
 
-# Nothing is specialized on values, so that no new variant needs compiling during a capture.
+@triton.jit
+def is_due(due):
+    return tl.load(due.to(tl.int64).to(tl.pointer_type(tl.int8)), due != 0, other=1) != 0
+
+
 @triton.jit(
-    do_not_specialize=["spans", "address", "count", "form", "piece_size"],
-    do_not_specialize_on_alignment=["table", "rows", "due"],
+    do_not_specialize=[
+        *("due", "scale", "table", "spans"),
+        *("address", "count", "form", "since", "piece_size"),
+    ],
+    do_not_specialize_on_alignment=["rows"],
 )
 def read_pieces(
-    table,
     rows,
-    due,
+    due: tl.int64,
+    scale: tl.int64,
+    table: tl.int64,
     spans: tl.int32,
     address: tl.int64,
     count: tl.int64,
     form: tl.int64,
+    since: tl.int64,
     piece_size: tl.int64,
+    subtracts: tl.constexpr,
+    moments: tl.constexpr,
 ):
-    """Fill one of `rows` for each piece of the `[4, spans]` table, or else of the span given."""
-    if _is_due(due):
-        piece = tl.program_id(0).to(tl.int64)
-        start = piece * piece_size
-        if table is not None:
-            first_pieces = table + 3 * spans
+    """Fill one of `rows` for each piece of the table's spans, or else of the span given.
+
+    The table lists the spans' first pieces and the number of pieces, and then their addresses,
+    counts and formats, and the addresses of what to subtract.
+    """
+    factor = tl.load(scale.to(tl.int64).to(tl.pointer_type(tl.float64)), scale != 0, other=1.0)
+    if is_due(due) | (factor != 1):
+        number = tl.program_id(0).to(tl.int64)
+        start = number * piece_size
+        if table != 0:
+            entries = table.to(tl.int64).to(tl.pointer_type(tl.int64))
             span, beyond = 0, spans
             while beyond - span > 1:
                 middle = (span + beyond) // 2
-                reached = tl.load(first_pieces + middle) <= piece
+                reached = tl.load(entries + middle) <= number
                 span, beyond = tl.where(reached, middle, span), tl.where(reached, beyond, middle)
-            address = tl.load(table + span)
-            count = tl.load(table + spans + span)
-            form = tl.load(table + 2 * spans + span)
-            start -= tl.load(first_pieces + span) * piece_size
+            start -= tl.load(entries + span) * piece_size
+            entry = entries + spans + 1 + span
+            address = tl.load(entry)
+            count = tl.load(entry + spans)
+            form = tl.load(entry + 2 * spans)
+            if subtracts:
+                since = tl.load(entry + 3 * spans)
+        row = rows + number * (13 if moments else 8)
         size = tl.minimum(count - start, piece_size).to(tl.int32)
-        row = rows + piece * 8
+        piece = row, address, since, start, size, factor
         if form == 0:
-            _read_piece(address, start, size, row, tl.float32)
+            _read_piece(piece, tl.float32, subtracts, moments)
         elif form == 1:
-            _read_piece(address, start, size, row, tl.bfloat16)
+            _read_piece(piece, tl.bfloat16, subtracts, moments)
         elif form == 2:
-            _read_piece(address, start, size, row, tl.float16)
+            _read_piece(piece, tl.float16, subtracts, moments)
         else:
-            _read_piece(address, start, size, row, tl.float64)
-
-
-@triton.jit(
-    do_not_specialize=["pieces"], do_not_specialize_on_alignment=["table", "rows", "summary", "due"]
-)
-def merge(table, rows, summary, due, pieces: tl.int32):
-    """Merge the rows of each span's pieces into the span's row of `summary`."""
-    if _is_due(due):
-        span, spans = tl.program_id(0), tl.num_programs(0)
-        first, beyond = 0, pieces
-        if table is not None:
-            entry = table + 3 * spans + span
-            first = tl.load(entry).to(tl.int32)
-            beyond = tl.load(entry + 1, mask=span + 1 < spans, other=pieces).to(tl.int32)
-        lanes, columns = tl.arange(0, _MERGED_AT_ONCE)[:, None], tl.arange(0, 8)
-        sums = tl.zeros((_MERGED_AT_ONCE, 8), tl.float64)
-        peaks = sums - float("inf")
-        for piece in range(first, beyond, _MERGED_AT_ONCE):
-            valid = piece + lanes < beyond
-            part = tl.load(rows + (piece + lanes) * 8 + columns[None, :], mask=valid, other=0.0)
-            sums += part
-            peaks = tl.maximum(peaks, tl.where(valid, part, float("-inf")))
-        total = tl.sum(sums, 0)
-        absolute = tl.sum(tl.where(columns == 2, total, 0.0))
-        peak = tl.where(absolute == absolute, tl.max(peaks, 0), absolute)
-        tl.store(summary + span * 8 + columns, tl.where(columns < 6, total, peak))
+            _read_piece(piece, tl.float64, subtracts, moments)

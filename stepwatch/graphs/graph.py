@@ -18,7 +18,7 @@ class Graph(Protocol):
         """Run those operations, on the same memory."""
 
     def free(self) -> None:
-        """Give up the operations and their memory, whoever still refers to this object."""
+        """Give up the operations and their memory, whoever refers to this. It may capture again."""
 
 
 class CudaGraph:
@@ -64,6 +64,7 @@ class CudaGraph:
 
     def free(self) -> None:
         self._graph.reset()
+        self._graph = torch.cuda.CUDAGraph()
 
 
 def graph_for(device: torch.device) -> Graph | None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stepwatch.compat.modules import skips_overflow_on_device
-from stepwatch.compat.tensors import foreach_zero_
+from stepwatch.compat.tensors import foreach_zero_, group_by_device_and_dtype
 from stepwatch.core.errors import CaptureError
 from stepwatch.graphs.attributes import same_value
 
@@ -85,6 +85,8 @@ class StaticGradients:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._parameters = list(parameters)
         self._starts_anew: dict[Tensor, bool] = {}  # Of those that the region gives a gradient.
+        self._adds: set[Tensor] = set()  # Those that any warm-up added to.
+        self._overwritten: list[Tensor] = []
         self._before: dict[Tensor, Tensor | None] = {}
         self._after: dict[Tensor, Tensor | None] = {}
         self._trained: list[bool] = []
@@ -92,8 +94,11 @@ class StaticGradients:
     @contextmanager
     def warmup(self) -> Iterator[None]:
         def note(parameter: Tensor, had_one: bool, gradient: Tensor | None) -> None:
-            if gradient is not None:
-                self._starts_anew.setdefault(parameter, had_one and parameter.grad is None)
+            if gradient is not None and parameter not in self._starts_anew:
+                self._starts_anew[parameter] = had_one and parameter.grad is None
+                # A sparse gradient has no fixed size, so it is added to a dense one.
+                if gradient.is_sparse or (had_one and parameter.grad is not None):
+                    self._adds.add(parameter)
 
         self._starts_anew = {}
         with ExitStack() as hooks:
@@ -103,12 +108,19 @@ class StaticGradients:
             yield
 
     def allocate(self) -> None:
-        """Make the graph add to gradients. One captured without any would overwrite them."""
+        """Make the graph add to the gradients that have accumulated, and overwrite the others."""
         for parameter, starts_anew in self._starts_anew.items():
             if starts_anew:
                 parameter.grad = None
-            elif parameter.grad is None:
+            elif parameter.grad is None and parameter in self._adds:
                 parameter.grad = torch.zeros_like(parameter)
+        self._overwritten = [
+            p for p, starts_anew in self._starts_anew.items() if p.grad is None and not starts_anew
+        ]
+
+    def would_overwrite(self) -> bool:
+        """Whether a replay would lose a gradient to which an eager call would add."""
+        return any(parameter.grad is not None for parameter in self._overwritten)
 
     @contextmanager
     def capture(self) -> Iterator[None]:
@@ -152,8 +164,9 @@ class StaticGradients:
                     "this step has accumulated. Call zero_grad(set_to_none=False) before the "
                     "capture, and no zero_grad() before the backward pass inside it."
                 )
-        if missing:
-            foreach_zero_(missing)
+        if missing:  # With several dtypes it would take a launch for each tensor.
+            for (alike,), _ in group_by_device_and_dtype([missing], False).values():
+                foreach_zero_(alike)
 
     def after_replay(self) -> None:
         for parameter, gradient in self._after.items():

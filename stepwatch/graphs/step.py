@@ -125,6 +125,11 @@ class GraphedStep:
             return self._eagerly(_CHANGED.format(path), (args, kwargs))
         elif path := self._memory.changed():
             return self._eagerly(_REPLACED.format(path), (args, kwargs))
+        elif chosen.region._gradients.would_overwrite():
+            # The loop has begun to accumulate. The next warm-up sees that, so its graph will add.
+            graph.free()
+            self._captured, self._constants, self._memory = None, None, Memory()
+            return self(*args, **kwargs)
         with chosen.region.replay():
             for static, tensor in zip(chosen.static, inputs.tensors, strict=True):
                 static.copy_(tensor, non_blocking=True)

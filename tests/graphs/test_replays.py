@@ -142,6 +142,27 @@ def test_one_graph_accumulates_and_another_steps(device):
     compare(lambda: Training(device), drive, calls=8)
 
 
+@pytest.mark.parametrize("earlier", ["replayed", "eager", "zeroed"])
+@pytest.mark.parametrize("graphed", ["backward", "step"])
+def test_gradients_that_first_meet_a_graph_after_its_capture(device, graphed, earlier):
+    def drive(training, wrap):
+        function, backward = wrap(getattr(training, graphed)), training.backward
+        if earlier == "replayed":
+            backward = function if graphed == "backward" else wrap(backward)
+        for index, batch in enumerate(training.loop.epoch(masked_batches(18, device))):
+            if index in (6, 15) and earlier != "zeroed":
+                backward(batch)
+                continue
+            for parameter in training.model.parameters() if index in (6, 15) else ():
+                parameter.grad = torch.zeros_like(parameter)
+            function(batch)
+            if graphed == "backward":
+                training.update()
+
+    ungraphed = earlier == "eager" or (earlier, graphed) == ("replayed", "step")
+    compare(lambda: Training(device), drive, calls=8 + 2 * ungraphed)
+
+
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("first", [True, False])
 def test_any_way_to_zero_the_gradients(device, first, set_to_none):

@@ -18,9 +18,10 @@ def _find_rows(group, done, width: tl.constexpr):
     target, rows, order, first, beyond = group
     place = done + tl.arange(0, _BATCH)
     valid = place < beyond
-    entries = order.to(tl.int64).to(tl.pointer_type(tl.int64))
-    listed = tl.load(entries + place, valid & (place >= first) & (order != 0), other=0)
-    index = tl.where(order != 0, listed, place.to(tl.int64))
+    index = place.to(tl.int64)
+    if order != 0:
+        entries = order.to(tl.int64).to(tl.pointer_type(tl.int64))
+        index = tl.load(entries + place, valid & (place >= first), other=0)
     addresses = tl.where(place < first, target, rows + index * (8 * width))
     return addresses.to(tl.pointer_type(tl.float64)), valid
 

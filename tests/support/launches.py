@@ -20,7 +20,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -65,6 +65,26 @@ def _answer(path):
     Path(path).write_bytes(pickle.dumps(result))
 
 
+@cache
+def hasten_interpreter():
+    """Have it patch Triton's language once a launch. At every call, that is most of its time."""
+    from triton.runtime import interpreter
+
+    patch_language, run, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
+
+    def run_anew(*args, **kwargs):
+        patched.clear()
+        return run(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_anew
+
+
 @contextmanager
 def simulated_gpu() -> Iterator[None]:
     """Use Triton's kernel, and have `loop.graphed` record and replay its launches too."""
@@ -74,6 +94,7 @@ def simulated_gpu() -> Iterator[None]:
     import stepwatch.metrics.kernels.triton_kernel  # noqa: F401
 
     assert os.environ.get("TRITON_INTERPRET") == "1", "Call this through in_interpreter()."
+    hasten_interpreter()
     run, upload, replay = InterpretedFunction.run, Uploader.__call__, RecordedGraph.replay
 
     def run_as_operator(program, *args, **kwargs):

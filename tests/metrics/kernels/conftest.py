@@ -10,9 +10,11 @@ import torch
 
 from stepwatch.metrics.kernels import Summarizer
 from tests.metrics.kernels.support import GPU
+from tests.support.launches import hasten_interpreter
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     KERNELS = ["triton-cpu"]
+    hasten_interpreter()
 else:
     KERNELS = ["portable-cpu", "numba-cpu"]
     KERNELS += [pytest.param(name, marks=GPU) for name in ("portable-cuda", "triton-cuda")]

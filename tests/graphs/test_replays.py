@@ -1,7 +1,7 @@
 """A run that replays a graph has the rows and the weights of one that does not."""
 
 import copy
-from collections import UserDict
+from collections import Counter, UserDict
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +10,7 @@ from torch import nn
 from torchmetrics import MeanSquaredError
 
 import stepwatch as sw
+from stepwatch.graphs.recorded import RecordedGraph
 from stepwatch.integrations.loop import LoopAdapter
 from tests.graphs.training import (
     Net,
@@ -23,6 +24,7 @@ from tests.graphs.training import (
     watchers,
 )
 from tests.support.jobs import Job, assert_matches, big_batch_run, plain_mean, weighted
+from tests.support.launches import counting_launches
 
 
 def compare(make, drive, calls=4):
@@ -161,6 +163,28 @@ def test_gradients_that_first_meet_a_graph_after_its_capture(device, graphed, ea
 
     ungraphed = earlier == "eager" or (earlier, graphed) == ("replayed", "step")
     compare(lambda: Training(device), drive, calls=8 + 2 * ungraphed)
+
+
+@pytest.mark.parametrize("graphed", ["backward", "step"])
+def test_a_graph_adds_no_launch_for_each_gradient(graphed, monkeypatch):
+    monkeypatch.setattr("stepwatch.integrations.loop.graph_for", lambda _: RecordedGraph())
+
+    def launches_of_a_step(depth, graphs):
+        training = Training(torch.device("cpu"), [], model=Net(depth))
+        with training.loop as loop:
+            function = getattr(training, graphed)
+            function = loop.graphed(function, warmup=2) if graphs else function
+            for batch in loop.epoch(masked_batches(4)):
+                with counting_launches() as launches:
+                    function(batch)
+                if graphed == "backward":
+                    training.update()
+        return Counter(launches)
+
+    shallow, deep = (launches_of_a_step(n, True) - launches_of_a_step(n, False) for n in (1, 3))
+    assert shallow == deep
+    assert shallow["copy_"] >= 3  # The batch.
+    assert not shallow["_foreach_zero_"]
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])

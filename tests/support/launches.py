@@ -95,7 +95,7 @@ def simulated_gpu() -> Iterator[None]:
 
     assert os.environ.get("TRITON_INTERPRET") == "1", "Call this through in_interpreter()."
     hasten_interpreter()
-    run, upload, replay = InterpretedFunction.run, Uploader.__call__, RecordedGraph.replay
+    run, upload = InterpretedFunction.run, Uploader.__call__
 
     def run_as_operator(program, *args, **kwargs):
         _launch(f"triton {program.fn.__name__}", partial(run, program, *args, **kwargs))
@@ -106,22 +106,16 @@ def simulated_gpu() -> Iterator[None]:
         _launch("upload", lambda: table)
         return table
 
-    def replay_and_count(graph):
-        with _disable_current_modes():
-            for operator, args, *_ in graph._operations:
-                _count(_launches_of(operator, args))
-            replay(graph)
-
     stand_ins = {
         "count_dispatch_modes": lambda: 0,  # On a GPU the kernels are fused under any mode.
         "is_capturing": lambda device: Capture.on_cpu,
+        "check_kernel": lambda *args: None,  # It takes seconds here, and has tests of its own.
     }
     with ExitStack() as stack:
         for each in (
             patch.dict(os.environ, STEPWATCH_KERNEL="triton"),
             patch.object(InterpretedFunction, "run", run_as_operator),
             patch.object(Uploader, "__call__", upload_as_operator),
-            patch.object(RecordedGraph, "replay", replay_and_count),
             patch("stepwatch.integrations.loop.graph_for", lambda device: RecordedGraph()),
         ):
             stack.enter_context(each)
@@ -136,14 +130,21 @@ def simulated_gpu() -> Iterator[None]:
 def counting_launches() -> Iterator[list[str]]:
     """Yield a list that gets the name of each launch. A capture has none, and a replay has all.
 
-    Outside `simulated_gpu()` it counts eager torch operations, with the portable kernel.
+    Outside `simulated_gpu()` it counts torch operations, with the portable kernel.
     """
     _counts.append([])
     try:
-        with _Operators(_counts[-1]):
+        with _Operators(_counts[-1]), patch.object(RecordedGraph, "replay", _replay_and_count):
             yield _counts[-1]
     finally:
         _counts.pop()
+
+
+def _replay_and_count(graph, replay=RecordedGraph.replay):
+    with _disable_current_modes():  # which would count the copies that only this graph needs
+        for operator, args, *_ in graph._operations:
+            _count(_launches_of(operator, args))
+        replay(graph)
 
 
 def _count(names):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from stepwatch.metrics.kernels.plans import PlanCache
 from stepwatch.metrics.kernels.portable import PortableKernel
 from stepwatch.metrics.kernels.scaling import multiply
 
+_is_cpu, _device_of = attrgetter("is_cpu"), attrgetter("device")
+
 
 class DeviceKernels:
     """The fused kernel and the portable one, each made when it is first needed."""
@@ -26,6 +29,12 @@ class DeviceKernels:
         self._on_cpu = device.type == "cpu"
         self._name = fused_kernel_name(device)
         self._owners: PlanCache[Tensor] = PlanCache(device)
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether all the tensors are on this device, and it has float64."""
+        if self._on_cpu:
+            return all(map(_is_cpu, tensors))
+        return self._device.type != "mps" and set(map(_device_of, tensors)) == {self._device}
 
     def summarize(
         self,
@@ -112,9 +121,8 @@ class DeviceKernels:
         return None if self._on_cpu and (is_captured or count_dispatch_modes()) else self._fused
 
     def _all_spans(self, tensors: Sequence[Tensor]) -> Spans | None:
-        for tensor in tensors:
-            if tensor.device != self._device:
-                return None
+        if not self.holds(tensors):
+            return None
         spans, others = find_spans(tensors)
         return None if others else spans
 

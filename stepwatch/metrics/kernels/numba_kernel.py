@@ -5,6 +5,7 @@ and do not survive a fork.
 """
 
 import os
+import struct
 from array import array
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from torch import Tensor
 from stepwatch.metrics.kernels import numba_loops
 from stepwatch.metrics.kernels.columns import SUMS, row_width
 from stepwatch.metrics.kernels.memory import Spans
+from stepwatch.metrics.kernels.numba_loops import PIECE
 
 # Waking a thread for fewer elements than this costs more than it saves.
 _ELEMENTS_PER_THREAD = 2**20
@@ -90,26 +92,19 @@ class NumbaKernel:
     ) -> None:
         addresses, counts, formats = spans
         count, elements = len(counts), sum(counts)
-        earlier = since.addresses if since else [0] * count
-        table = array("q", [0, 0, *addresses, *counts, *formats, *groups, *earlier])
-        room = count + elements // numba_loops.PIECE
-        work = np.empty(room * (width + 1))
-        job = (
-            table.buffer_info()[0],
-            count,
-            state.data_ptr(),
-            width,
-            scale,
-            self._absolute,
-            work,
-            room,
-        )
+        table = [*addresses, *counts, *formats, *groups, *(since.addresses if since else ())]
+        job = np.empty(2 + 5 * count + (count + elements // PIECE) * (width + 1), np.int64)
+        struct.pack_into(f"16x{len(table)}n", job, 0, *table)  # twice as fast as numpy or array
+        work = job, count, state.data_ptr(), width, scale, self._absolute, since is not None
+        if elements < 2 * _ELEMENTS_PER_THREAD:
+            numba_loops.read(*work)
+            return
         helpers = []
         try:
             for _ in range(1, min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)):
                 with suppress(RuntimeError):  # no thread to be had, as at the interpreter's exit
-                    helpers.append(_pool(os.getpid()).submit(numba_loops.read, *job))
-            numba_loops.read(*job)
+                    helpers.append(_pool(os.getpid()).submit(numba_loops.read, *work))
+            numba_loops.read(*work)
         finally:
             # Also on Ctrl-C: the tensors must outlive every read of their memory.
             for helper in helpers:

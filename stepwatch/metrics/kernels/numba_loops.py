@@ -306,8 +306,9 @@ def _subtract(vectors: _Vectors, index: Any, _: Any, start: Any, earlier: Any, o
 def clear(address: int, count: int, width: int) -> None:
     """Make so many rows empty."""
     cells = _floats(address)
-    for cell in range(count * width):
-        cells[cell] = -inf if 6 <= cell % width < _COLUMNS else 0.0
+    for first in range(0, count * width, width):
+        for column in range(width):
+            cells[first + column] = -inf if 6 <= column < _COLUMNS else 0.0
 
 
 @_compiled("void(int64, int64, int64, int64, int64)")
@@ -339,31 +340,24 @@ def merge(state: int, rows: int, groups: int, count: int, width: int) -> None:
         into[8], into[9], into[10], into[11], into[12] = total, mean, second, third, fourth
 
 
-@_compiled("void(int64, int64, int64, int64, float64, boolean, float64[::1], int64)")
+@_compiled("void(int64[::1], int64, int64, int64, float64, boolean, boolean)")
 def read(
-    table: int,
-    spans: int,
-    state: int,
-    width: int,
-    scale: float,
-    absolute: bool,
-    work: Any,
-    room: int,
+    job: Any, spans: int, state: int, width: int, scale: float, absolute: bool, subtracts: bool
 ) -> None:
     """Merge spans into `state`. Threads that call this alike share the work, and change no bit.
 
-    `table` has two counters at 0, then the spans' addresses, counts, formats, groups, and the
-    addresses to subtract or 0. `work` has `room` for each piece's row, and then for its group.
+    `job` has two counters at 0, then the spans' addresses, counts, formats, groups and addresses to
+    subtract, and then room for each piece's row and group.
     """
-    rows = np.int64(work.ctypes.data)
-    groups = rows + 8 * width * room
-    column = 8 * spans
-    addresses, counts = _integers(table + 16), _integers(table + 16 + column)
-    formats, owners = _integers(table + 16 + 2 * column), _integers(table + 16 + 3 * column)
-    earlier = _integers(table + 16 + 4 * column)
+    taken, column = np.int64(job.ctypes.data), 8 * spans
+    finished, table = taken + 8, taken + 16
+    addresses, counts = _integers(table), _integers(table + column)
+    formats, owners = _integers(table + 2 * column), _integers(table + 3 * column)
+    earlier, rows = _integers(table + 4 * column), table + 5 * column
+    groups = rows + 8 * width * ((len(job) - 2 - 5 * spans) // (width + 1))
     row, differences = _stack_memory()
     cells = _floats(row)
-    piece, done, mine = 0, 0, _fetch_and_add(table, 1)
+    piece, done, mine = 0, 0, _fetch_and_add(taken, 1)
     for span in range(spans):
         for first in range(0, counts[span] if owners[span] >= 0 else 0, PIECE):
             piece += 1
@@ -375,7 +369,7 @@ def read(
                 form, count = formats[span], min(_BLOCK, counts[span] - start)
                 offset = start * _SIZES[form]
                 address = addresses[span] + offset
-                if earlier[span]:
+                if subtracts:
                     _subtract(form, address, count, earlier[span] + offset, differences)
                     form, address = _FLOAT64, differences
                 if scale != 1:
@@ -398,6 +392,6 @@ def read(
                     cells[11] = three - rest * (3 * two - 2 * rest * one)
                     cells[12] = four - rest * (4 * three - rest * (6 * two - 3 * rest * one))
                 merge(target, row, 0, 1, width)
-            done, mine = done + 1, _fetch_and_add(table, 1)
-    if done and _fetch_and_add(table + 8, done) + done == piece:  # The last to finish merges.
+            done, mine = done + 1, _fetch_and_add(taken, 1)
+    if done and _fetch_and_add(finished, done) + done == piece:  # The last to finish merges.
         merge(state, rows, groups, piece, width)

@@ -1,7 +1,6 @@
 """The one entry to the kernels, which gives each tensor to the fastest that can read it."""
 
 from collections.abc import Collection, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,7 +25,6 @@ from stepwatch.metrics.kernels.portable import summarize_for_compiler
 from stepwatch.metrics.kernels.scaling import multiply
 
 _WIDTHS = (COLUMNS, COLUMNS_WITH_MOMENTS)
-_device_of = attrgetter("device")
 
 
 class Summarizer:
@@ -176,13 +174,13 @@ class Summarizer:
             rows = [summarize_for_compiler(*pair, moments) for pair in pairs]
             summary = torch.stack([row.to(rows[0].device) for row in rows])
             return join_rows(summary) if joined else summary
-        devices = list(map(_device_of, tensors))
-        if devices.count(devices[0]) == len(devices) and devices[0].type != "mps":
-            kernels = self._kernels(devices[0])
+        kernels = self._kernels(tensors[0].device)
+        if kernels.holds(tensors):
             if since is not None:
                 return kernels.summarize_changes(tensors, since, moments)
             return kernels.summarize(tensors, due, joined, scale, moments)
         require_memory([*tensors, *(since or ())])
+        devices = [tensor.device for tensor in tensors]
         by_device, target = {}, wide_device(devices[0])
         for device in dict.fromkeys(devices):
             own = [position for position, each in enumerate(devices) if each == device]

@@ -3,14 +3,13 @@
 import os
 import warnings
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
 
 from stepwatch.compat.tensors import no_dispatch_modes, no_torch_function
-from stepwatch.metrics.kernels.columns import PEAKS, SUMS
-from stepwatch.metrics.kernels.fused import FusedKernel as FusedKernel
+from stepwatch.metrics.kernels.fused import FusedKernel
 from stepwatch.metrics.kernels.plans import is_capturing, no_warm_up_error
 from stepwatch.metrics.kernels.self_check import check_kernel
 
@@ -62,7 +61,7 @@ def _load(name: str, device: torch.device, wanted: Collection[str]) -> FusedKern
 @cache
 def _works(name: str, device: torch.device) -> bool:
     return passes_self_check(
-        name, device, lambda: check_kernel(_load(name, device, SUMS + PEAKS), device)
+        name, device, lambda: check_kernel(partial(_load, name, device), device)
     )
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from stepwatch.compat.tensors import count_dispatch_modes, foreach_copy_
-from stepwatch.metrics.kernels.choice import FusedKernel, fused_kernel_name, load_fused_kernel
+from stepwatch.metrics.kernels.choice import fused_kernel_name, load_fused_kernel
 from stepwatch.metrics.kernels.columns import clear_rows, join_rows
 from stepwatch.metrics.kernels.freed import require_memory
+from stepwatch.metrics.kernels.fused import FusedKernel
 from stepwatch.metrics.kernels.memory import Spans, find_spans, lie_alike
 from stepwatch.metrics.kernels.merging import merge_rows, owners_of
 from stepwatch.metrics.kernels.plans import PlanCache
@@ -45,7 +46,7 @@ class DeviceKernels:
         moments: bool,
     ) -> Tensor:
         fused = self._fused_for(due)
-        spans, others = find_spans(tensors) if fused else (None, range(len(tensors)))
+        spans, others = find_spans(tensors) if fused else (None, [])
         if fused is None or spans is None or len(others) == len(tensors):
             require_memory(tensors)
             return self._by_torch(tensors, joined, scale, moments)

@@ -5,8 +5,9 @@ Arguments are plain addresses, which cost less to pass than a small tensor does 
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -22,7 +23,7 @@ _BLOCK = 2**12  # elements that stay in the cache for a second look
 _FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64 = range(4)
 _SIZES = (4, 2, 2, 8)  # of an element in each format
 _LANES = 8  # More would not fit AVX2's registers.
-_READ_AHEAD = 2048  # bytes
+_READ_AHEAD = 4096  # bytes
 _COLUMNS = 8  # before the moments
 
 
@@ -78,8 +79,9 @@ class _Vectors:
     Half precision is converted by hand, because LLVM needs a runtime library for it on some CPUs.
     """
 
-    def __init__(self, builder: Any, lanes: int, form: int) -> None:
+    def __init__(self, builder: Any, lanes: int, form: int, turn: int = 0) -> None:
         self.emit, self._lanes, self._form = builder, lanes, form
+        self._starts_line = lanes > 1 and turn * lanes * _SIZES[form] % 64 == 0
         self.int16, self.int32 = (ir.VectorType(ir.IntType(bits), lanes) for bits in (16, 32))
         self.float32 = ir.VectorType(ir.FloatType(), lanes)
         self.float64 = ir.VectorType(ir.DoubleType(), lanes)
@@ -128,6 +130,8 @@ class _Vectors:
         return self._call(f"vector.reduce.{name}", scalar, [*start, self.wide(values)], "reassoc")
 
     def prefetch(self, address: Any) -> None:
+        if not self._starts_line:
+            return
         ahead, flag = self.emit.add(address, address.type(_READ_AHEAD)), ir.IntType(32)
         pointer = self.emit.inttoptr(ahead, cgutils.voidptr_t)
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
@@ -184,39 +188,50 @@ class _Vectors:
         return self.emit.select(self.emit.fcmp_ordered("==", values, values), bits, self.int32(nan))
 
 
-def _vector_loop(arguments: Sequence[Any], *totals: tuple[str, float, str]) -> Any:
-    """Make `loop(form, address, count, *arguments)` of a step that updates `totals`.
+class _Total(NamedTuple):
+    """What a loop accumulates."""
 
-    Each total is a type of `_Vectors`, a start and a reduction. The vectors are spelt out because
-    LLVM would choose four lanes on AVX2, and then each addition waits for the last, at half the
-    speed of the memory.
+    kind: str  # a type of `_Vectors`
+    start: float
+    reduction: str
+    chains: int = 1  # With two, a slow instruction need not wait for the last one's result.
+
+
+def _vector_loop(arguments: Sequence[Any], *totals: _Total) -> Callable[[Any], Any]:
+    """Make `loop(form, address, count, *arguments) -> totals` of a step that handles one vector.
+
+    The vectors are spelt out because LLVM would choose four lanes on AVX2, and then each addition
+    waits for the last, at half the speed of the memory.
     """
 
-    def run(vectors: _Vectors, step: Any, first: Any, stop: Any, *given: Any) -> list[Any]:
-        emit = vectors.emit
-        starts = (getattr(vectors, kind)(start) for kind, start, _ in totals)
-        slots = [cgutils.alloca_once_value(emit, start) for start in starts]
-        stride = first.type(vectors.float64.count)
-        with cgutils.for_range_slice(emit, first, stop, stride) as (index, _):
-            step(vectors, index, slots, *given)
-        return [vectors.reduce(t[2], emit.load(s)) for t, s in zip(totals, slots, strict=True)]
+    def run(turns: list[_Vectors], step: Any, first: Any, stop: Any, *given: Any) -> list[Any]:
+        vectors = turns[0]
+        emit, lanes = vectors.emit, vectors.float64.count
+        slots = [
+            [cgutils.alloca_once_value(emit, getattr(vectors, kind)(start)) for _ in range(chains)]
+            for kind, start, _, chains in totals
+        ]
+        with cgutils.for_range_slice(emit, first, stop, first.type(lanes * len(turns))) as (lap, _):
+            for turn, each in enumerate(turns):
+                index = emit.add(lap, first.type(turn * lanes))
+                step(each, index, [chains[turn % len(chains)] for chains in slots], *given)
+        return [
+            vectors.reduce(total.reduction, reduce(emit.fadd, map(emit.load, chains)))
+            for total, chains in zip(totals, slots, strict=True)
+        ]
 
     def make(step: Any) -> Any:
         def generate(context: Any, emit: Any, signature: Any, values: Any) -> Any:
             form, address, count, *rest = cgutils.unpack_tuple(emit, values[0])
-            whole = emit.and_(count, count.type(-_LANES))
+            whole = emit.and_(count, count.type(-2 * _LANES))
             results = [cgutils.alloca_once(emit, ir.DoubleType()) for _ in totals]
             for code in range(len(_SIZES)):
                 with emit.if_then(emit.icmp_signed("==", form, form.type(code))):
-                    most, left = (
-                        run(_Vectors(emit, lanes, code), step, first, stop, address, *rest)
-                        for lanes, first, stop in (
-                            (_LANES, count.type(0), whole),
-                            (1, whole, count),
-                        )
-                    )
-                    for (*_, name), a, b, result in zip(totals, most, left, results, strict=True):
-                        emit.store(_combine(emit, name, a, b), result)
+                    pair = [_Vectors(emit, _LANES, code, turn) for turn in range(2)]
+                    most = run(pair, step, count.type(0), whole, address, *rest)
+                    left = run([_Vectors(emit, 1, code)], step, whole, count, address, *rest)
+                    for total, a, b, result in zip(totals, most, left, results, strict=True):
+                        emit.store(_combine(emit, total.reduction, a, b), result)
             return context.make_tuple(emit, signature.return_type, list(map(emit.load, results)))
 
         given = types.StarArgTuple([types.int64] * 3 + [*arguments])
@@ -240,14 +255,16 @@ def _add_product(vectors: _Vectors, slot: Any, a: Any, b: Any) -> None:
     vectors.emit.store(vectors.call("fmuladd", a, b, vectors.emit.load(slot)), slot)
 
 
-_SUM, _TALLY = ("float64", 0.0, "fadd"), ("int32", 0, "fadd")
-_HIGH, _LOW = ("exact", -inf, "fmax"), ("exact", inf, "fmin")
+_SUM, _PRODUCTS = _Total("float64", 0.0, "fadd"), _Total("float64", 0.0, "fadd", chains=2)
+_TALLY = _Total("int32", 0, "fadd")
+_HIGH, _LOW = _Total("exact", -inf, "fmax"), _Total("exact", inf, "fmin")
 
 
 def _scanner(scaling: bool, absolute: bool) -> Any:
     """Make the loop for the sum, absolute sum, square sum, zeros, and extremes, void after NaN."""
 
-    @_vector_loop([types.float64], _SUM, _SUM, _SUM, _TALLY, _HIGH, _LOW)
+    # Scaling leaves no registers for a second chain.
+    @_vector_loop([types.float64], _SUM, _SUM, _SUM if scaling else _PRODUCTS, _TALLY, _HIGH, _LOW)
     def scan(vectors: _Vectors, index: Any, slots: Any, start: Any, scale: Any) -> None:
         emit, address = vectors.emit, vectors.at(start, index)
         total, magnitudes, squares, zeros, high, low = slots
@@ -279,7 +296,7 @@ def _count_finite(vectors: _Vectors, index: Any, slots: Any, start: Any) -> None
     _update(emit, slots[0], vectors.count, emit.fcmp_ordered("==", emit.fsub(x, x), x.type(0.0)))
 
 
-@_vector_loop([types.float64], _SUM, _SUM, _SUM, _SUM)
+@_vector_loop([types.float64], _SUM, _SUM, _PRODUCTS, _PRODUCTS)
 def _sum_powers(vectors: _Vectors, index: Any, slots: Any, start: Any, centre: Any) -> None:
     """Sum the first four powers of the distances from `centre`."""
     emit, address = vectors.emit, vectors.at(start, index)

@@ -22,12 +22,16 @@ class Pack:
         own = [tensors[member] for member in members]
         self._members = members
         self._rooms = [self.room_for(tensor) for tensor in own]
-        self._block = scratch.front(exact_float(own[0].dtype), (sum(self._rooms),))
+        self._block = scratch.front(self._block_dtype(own[0].dtype), (sum(self._rooms),))
         self._slots = [
             room[: tensor.numel()].view(tensor.shape)
             for tensor, room in zip(own, self._block.split(self._rooms), strict=True)
         ]
         self._flat = own[0].dtype == self._block.dtype and all(t.dim() == 1 for t in own)
+
+    @staticmethod
+    def _block_dtype(dtype: torch.dtype) -> torch.dtype:
+        return exact_float(dtype)
 
     @staticmethod
     def room_for(tensor: Tensor) -> int:
@@ -71,39 +75,44 @@ class RowPack(Pack):
             last_rows.append(len(owners) - 1)
             paddings.append(room - tensors[member].numel())
         self._owners, self._last_rows, self._paddings = (
-            constant(each, torch.int64, scratch.device) for each in (owners, last_rows, paddings)
+            torch.frombuffer(array("q", each), dtype=torch.int64).to(scratch.device)
+            for each in (owners, last_rows, paddings)
         )
-        edge = constant([0.0] * _ROW + [-math.inf] * _ROW, self._block.dtype, scratch.device)
-        self._floors = edge.unfold(0, _ROW, 1)  # Row p is zeros that end in p times -inf.
+        self._places = torch.arange(_ROW, 0, -1, device=scratch.device)  # from a row's end
 
     @staticmethod
     def room_for(tensor: Tensor) -> int:
         return math.ceil(tensor.numel() / _ROW) * _ROW
 
-    def add_to(self, summary: Tensor, tensors: Sequence[Tensor], passes: Passes) -> None:
-        """Merge the members' values into their rows of `summary`."""
+    def filled(self, tensors: Sequence[Tensor]) -> Tensor:
         self._block.zero_()
-        rows = self.filled(tensors).view(-1, _ROW)
+        return super().filled(tensors)
+
+    def add_to(self, summary: Tensor, block: Tensor, passes: Passes) -> None:
+        """Merge the members' values, which are in `block`, into their rows of `summary`."""
+        rows = block.view(-1, _ROW)
         sums, peaks = passes.over_rows(rows).tensor_split([len(SUMS)])
         # The padding is no value of zero.
         for column in (COUNT, ZEROS):
             sums[column].index_add_(0, self._last_rows, self._paddings.double(), alpha=-1)
         last = passes.work.front(rows.dtype, (len(self._members), _ROW))
         torch.index_select(rows, 0, self._last_rows, out=last)
-        highest = [
-            self._floors.index_select(0, self._paddings).add_(last, alpha=sign).amax(-1)
-            for sign in (1, -1)
-        ]
-        peaks.index_copy_(1, self._last_rows, torch.stack(highest).double())
+        padding = self._places <= self._paddings[:, None]
+        high = last.masked_fill_(padding, -math.inf).amax(-1)
+        low = last.masked_fill_(padding, math.inf).amin(-1)
+        peaks.index_copy_(1, self._last_rows, torch.stack([high, -low]).double())
 
         all_sums, all_peaks, all_moments = summary.t().tensor_split([len(SUMS), COLUMNS])
         all_sums.scatter_add_(1, self._owners.expand_as(sums), sums)
         all_peaks.scatter_reduce_(1, self._owners.expand_as(peaks), peaks, "amax")
         if len(all_moments):  # No other pack has these members, so their moments are still 0.
-            padding = torch.arange(_ROW, device=rows.device) >= sums[COUNT, :, None]
-            all_moments += fold_moments(passes.moments(rows, padding), self._owners, len(summary)).T
+            moments = passes.moments(rows, sums[COUNT, :, None])
+            all_moments += fold_moments(moments, self._owners, len(summary)).T
 
 
-def constant(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    code = {torch.int64: "q", torch.float32: "f", torch.float64: "d"}[dtype]
-    return torch.frombuffer(array(code, values), dtype=dtype).to(device)
+class WideRowPack(RowPack):
+    """A pack of float64, in which differences are taken."""
+
+    @staticmethod
+    def _block_dtype(dtype: torch.dtype) -> torch.dtype:
+        return torch.promote_types(exact_float(dtype), torch.float64)

@@ -53,12 +53,15 @@ class Passes:
             row = torch.cat([row, joint])
         return row, count
 
-    def moments(self, values: Tensor, padding: Tensor | None = None) -> Tensor:
-        """Return the fields of `Moments` along the last dimension, but for zeros of `padding`."""
+    def moments(self, values: Tensor, count: Tensor | None = None) -> Tensor:
+        """Return the fields of `Moments` along the last dimension. Zeros pad it after `count`."""
         gaps = self.work.front(torch.float64, values.shape).copy_(values)
-        count = gaps.new_full((*values.shape[:-1], 1), values.shape[-1])
-        if padding is not None:
-            count -= padding.sum(-1, keepdim=True)
+        if count is None:
+            count, padding = gaps.new_full((*values.shape[:-1], 1), values.shape[-1]), None
+        else:
+            padding = (
+                torch.arange(values.shape[-1], dtype=count.dtype, device=count.device) >= count
+            )
         rough = gaps.sum(-1, keepdim=True) / count
         # What rounding left over, so that a constant has no spread at all.
         rest = _zeroed(gaps.sub_(rough), padding).sum(-1, keepdim=True).nan_to_num_(0, 0, 0) / count

@@ -25,7 +25,7 @@ from stepwatch.metrics.kernels.columns import (
     row_width,
 )
 from stepwatch.metrics.kernels.memory import chunks, exact_float
-from stepwatch.metrics.kernels.packs import Pack, RowPack
+from stepwatch.metrics.kernels.packs import Pack, RowPack, WideRowPack
 from stepwatch.metrics.kernels.passes import Passes, Scratch
 from stepwatch.metrics.kernels.plans import PlanCache
 from stepwatch.metrics.reductions import Moments
@@ -53,13 +53,13 @@ class PortableKernel:
         if len(tensors) == 1:  # Needs no plan, so activations may change their shape at no cost.
             return self._join(tensors, moments).unsqueeze(0)
         if joined:
-            packs, left_out = self._planned(tensors, Pack)
+            packs, left_out = self._planned(tensors, Pack, self._values)
             packed = (pack.filled(tensors) for pack in packs)
             return self._join([tensors[each] for each in left_out], moments, packed).unsqueeze(0)
-        row_packs, left_out = self._planned(tensors, RowPack)
+        row_packs, left_out = self._planned(tensors, RowPack, self._values)
         summary = empty_rows(len(tensors), row_width(moments), self._device)
         for pack in row_packs:
-            pack.add_to(summary, tensors, self._passes)
+            pack.add_to(summary, pack.filled(tensors), self._passes)
         for position in left_out:
             summary[position] = self._join([tensors[position]], moments)
         return summary
@@ -68,8 +68,16 @@ class PortableKernel:
         self, tensors: Sequence[Tensor], since: Sequence[Tensor], moments: bool
     ) -> Tensor:
         """Return a row for each `tensors[i] - since[i]`."""
-        pairs = zip(tensors, since, strict=True)
-        return torch.stack([self._join((), moments, self._changes(*pair)) for pair in pairs])
+        since = [old if old.layout is torch.strided else old.to_dense() for old in since]
+        summary = empty_rows(len(tensors), row_width(moments), self._device)
+        packs, left_out = self._planned(tensors, WideRowPack, self._values)
+        twins, _ = self._planned(tensors, WideRowPack, self._passes.work)
+        for pack, twin in zip(packs, twins, strict=True):
+            pack.add_to(summary, pack.filled(tensors).sub_(twin.filled(since)), self._passes)
+        for position in left_out:
+            changes = self._changes(tensors[position].to_dense(), since[position])
+            summary[position] = self._join((), moments, changes)
+        return summary
 
     def _join(
         self, tensors: Sequence[Tensor], moments: bool, packed: Iterable[Tensor] = ()
@@ -100,17 +108,20 @@ class PortableKernel:
     def _changes(self, tensor: Tensor, earlier: Tensor) -> Iterator[Tensor]:
         """Give the differences in flat blocks of float64, each valid until the next."""
         exact_float(tensor.dtype)  # refuses complex values
-        pair = [tensor.to_dense(), earlier.to_dense()]
-        for new, old in chunks(pair, self._block) if tensor.numel() else ():
+        for new, old in chunks([tensor, earlier], self._block) if tensor.numel() else ():
             wide = self._passes.work.front(torch.float64, old.shape).copy_(old)
             yield self._values.front(torch.float64, new.shape).copy_(new).sub_(wide).view(-1)
 
-    def _planned(self, tensors: Sequence[Tensor], kind: type[P]) -> tuple[list[P], list[int]]:
+    def _planned(
+        self, tensors: Sequence[Tensor], kind: type[P], scratch: Scratch
+    ) -> tuple[list[P], list[int]]:
         """Return packs for the small tensors, and the positions of the large and the sparse."""
-        key = kind, *map(_form_of, tensors)
-        return self._plans.get(key, len(tensors), lambda: self._plan(tensors, kind))
+        key = kind, scratch, *map(_form_of, tensors)
+        return self._plans.get(key, len(tensors), lambda: self._plan(tensors, kind, scratch))
 
-    def _plan(self, tensors: Sequence[Tensor], kind: type[P]) -> tuple[list[P], list[int]]:
+    def _plan(
+        self, tensors: Sequence[Tensor], kind: type[P], scratch: Scratch
+    ) -> tuple[list[P], list[int]]:
         small, left_out = defaultdict(list), []
         for position, tensor in enumerate(tensors):
             if tensor.numel() > self._block // 4 or tensor.layout is not torch.strided:
@@ -118,7 +129,7 @@ class PortableKernel:
             elif tensor.numel():
                 small[tensor.dtype].append(position)
         packs = [
-            kind(tensors, members, self._values)
+            kind(tensors, members, scratch)
             for positions in small.values()
             for members in kind.share_blocks(tensors, positions, self._block)
         ]

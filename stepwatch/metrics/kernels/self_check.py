@@ -4,12 +4,12 @@ Every variant of every method runs, which also leaves none to compile during a c
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from stepwatch.metrics.kernels.columns import COLUMNS, empty_rows, row_width
+from stepwatch.metrics.kernels.columns import COLUMNS, PEAKS, SUMS, empty_rows, row_width
 from stepwatch.metrics.kernels.fused import FusedKernel
 from stepwatch.metrics.kernels.memory import FORMATS, Spans, find_spans
 from stepwatch.metrics.kernels.merging import merge_rows
@@ -20,9 +20,9 @@ _CPU = torch.device("cpu")
 _GROUPS = (1, 0, 1, -1, 0, 2, 3, 4)
 
 
-def check_kernel(kernel: FusedKernel, device: torch.device) -> None:
-    """Raise if the kernel gives a wrong result."""
-    portable = PortableKernel(_CPU)
+def check_kernel(load: Callable[[Collection[str]], FusedKernel], device: torch.device) -> None:
+    """Raise if a kernel, which `load` makes for the wanted columns, gives a wrong result."""
+    kernel, portable = load(SUMS + PEAKS), PortableKernel(_CPU)
     ramp = (torch.arange(9_000, dtype=torch.float64, device=_CPU) % 97 / 16).square() - 3
     samples = [ramp.to(dtype) for dtype in FORMATS]
     for values in ([], [1e20, -1e-25, 0], [1, math.nan], [-2, math.inf]):
@@ -33,6 +33,11 @@ def check_kernel(kernel: FusedKernel, device: torch.device) -> None:
             _check_summarize(kernel, portable, samples[:count], joined, moments, dues, device)
         for count in (len(samples), 1):
             _check_states(kernel, portable, samples[:count], moments, dues, device)
+    # A kernel may have a loop of its own for fewer columns.
+    wanted = [name for name in SUMS + PEAKS if name != "abs_sum"]
+    columns, moved = list(map((SUMS + PEAKS).index, wanted)), _copies(samples, device)
+    rows = load(wanted).summarize(_spans(moved)).cpu()
+    _compare(rows[:, columns], portable.summarize(samples, False, False)[:, columns])
 
 
 def _check_summarize(
@@ -79,7 +84,10 @@ def _check_states(
         kernel.add_to(state, _spans(moved), groups, due)
         kernel.add_to(state, _spans(moved), groups, due, since=_spans(since))
         _compare_rows(kernel.take(state), expected)
-        _compare(state, empty)
+    not_due = torch.zeros((), dtype=torch.bool, device=device)
+    kernel.merge_into(state, rows.to(device), groups, not_due)
+    kernel.add_to(state, _spans(moved), groups, not_due)
+    _compare(state, empty)
 
 
 def _copies(tensors: list[Tensor], device: torch.device) -> list[Tensor]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from stepwatch.metrics.kernels import Summarizer
+from stepwatch.metrics.kernels import MOMENTS, PEAKS, SUMS, Summarizer
 from tests.metrics.kernels.support import assert_summarizes, run_python
 
 pytest.importorskip("numba")
@@ -36,6 +36,20 @@ def test_threads_change_no_bit(automatic):
         assert torch.get_num_threads() == threads
     assert_summarizes(summaries[0], tensors)
     assert all(torch.equal(summary, summaries[0]) for summary in summaries)
+
+
+def test_nor_with_a_scale_moments_and_changes(automatic):
+    summarize, states = Summarizer([*SUMS, *PEAKS, MOMENTS]), []
+    since = [torch.randn(2_200_000) + 5, torch.randn(300_000).bfloat16()]
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        tensors, state = [old.clone() for old in since], summarize.new_state(4, "cpu")
+        rows = summarize(tensors, scale=torch.tensor(-1.0, dtype=torch.float64))
+        summarize.merge_into(state, rows, (0, 1))
+        summarize.add_to(state, tensors, (2, 3), since=since)
+        states.append(state)
+    assert torch.equal(*states)
+    assert_summarizes(states[0], [factor * old for factor in (-1, -2) for old in since])
 
 
 def test_fork_and_exit_with_an_unwritable_cache(tmp_path):

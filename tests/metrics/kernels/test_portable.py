@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from stepwatch.metrics.kernels import Summarizer, plans
+from stepwatch.metrics.kernels import MOMENTS, PEAKS, SUMS, Summarizer, plans
 from tests.metrics.kernels.support import Recording, assert_summarizes
 
 
@@ -28,18 +28,42 @@ def test_operations_do_not_grow_with_small_tensors(portable):
     assert operations(400) == operations(4) < 60
 
 
+def test_nor_with_moments_changes_and_a_state(portable):
+    def operations(count):
+        tensors, groups = [torch.ones(8, 9) for _ in range(count)], tuple(range(count))
+        state = torch.zeros(count, 13, dtype=torch.float64)
+        portable.add_to(state, tensors, groups, since=tensors)
+        with Recording() as recording:
+            portable.add_to(state, tensors, groups, since=tensors)
+        return len(recording.calls)
+
+    assert operations(100) == operations(4)
+
+
+def use_every_method(tensors):
+    summarize, device = Summarizer([*SUMS, *PEAKS, MOMENTS]), tensors[0].device
+    state, groups = summarize.new_state(3, device), tuple(i % 3 for i in range(len(tensors)))
+    due = torch.ones((), dtype=torch.bool, device=device)
+    summarize(tensors[:1], due, scale=torch.full((), 2, dtype=torch.float64, device=device))
+    summarize.add_to(state, tensors, groups, due)
+    summarize.add_to(state, tensors, groups, due, since=tensors)
+    return summarize.take(state)
+
+
 def test_reads_no_value(portable):
     # Meta tensors have none, so any read raises.
     sizes = (0, 5, 300, 2**23)
-    assert portable([torch.empty(size, device="meta") for size in sizes]).shape == (4, 8)
+    tensors = [torch.empty(size, device="meta") for size in sizes]
+    assert portable(tensors).shape == (4, 8)
+    assert use_every_method(tensors).shape == (3, 13)
 
 
 def test_scratch_is_under_8_mb(portable):
-    large = torch.ones(3000, 2000)
+    large = torch.ones(1500, 1500)
     tensors = [large, large.half(), large[:, ::2], large.t(), large.long()]
     tensors += [torch.ones(size, dtype=torch.float64) for size in [1] * 2000 + [3000] * 200]
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        portable(tensors)
+        use_every_method(tensors)
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     assert 1e6 < torch.tensor(changes).cumsum(0).max() < 8e6

@@ -94,7 +94,7 @@ class NumbaKernel:
         count, elements = len(counts), sum(counts)
         table = [*addresses, *counts, *formats, *groups, *(since.addresses if since else ())]
         job = np.empty(2 + 5 * count + (count + elements // PIECE) * (width + 1), np.int64)
-        struct.pack_into(f"16x{len(table)}n", job, 0, *table)  # twice as fast as numpy or array
+        struct.pack_into(f"16x{len(table)}n", job.data, 0, *table)  # faster than numpy or array
         work = job, count, state.data_ptr(), width, scale, self._absolute, since is not None
         if elements < 2 * _ELEMENTS_PER_THREAD:
             numba_loops.read(*work)

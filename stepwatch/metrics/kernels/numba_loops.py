@@ -28,7 +28,7 @@ _COLUMNS = 8  # before the moments
 
 
 def _compiled(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
     def compile_now(function: Callable[..., Any]) -> Callable[..., Any]:
         try:

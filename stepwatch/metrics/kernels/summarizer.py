@@ -170,7 +170,8 @@ class Summarizer:
                 for tensor in tensors:
                     wide = torch.promote_types(tensor.dtype, torch.float32)
                     tensor.detach().copy_(tensor.to(wide) * scale.to(tensor.device, wide))
-            pairs = zip(tensors, since or [None] * len(tensors), strict=True)
+            olds: Sequence[Tensor | None] = since or [None] * len(tensors)
+            pairs = zip(tensors, olds, strict=True)
             rows = [summarize_for_compiler(*pair, moments) for pair in pairs]
             summary = torch.stack([row.to(rows[0].device) for row in rows])
             return join_rows(summary) if joined else summary

@@ -60,7 +60,7 @@ def test_launches_do_not_grow_with_the_tensors(launches, name):
         ("statistics", 4),
         ("not due", 0),
         ("guard", 7),
-        ("optimizer", 12),
+        ("optimizer", 10),
         ("weights", 4),
         ("updates", 9),
     ],

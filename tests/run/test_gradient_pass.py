@@ -2,21 +2,24 @@
 
 import math
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import clip_grad_norm_
 from torch.profiler import profile
 
 import stepwatch as sw
+from stepwatch.graphs.recorded import RecordedGraph
 from stepwatch.integrations.host import GradientSource, Host
 from stepwatch.integrations.loop import LoopAdapter
 from stepwatch.metrics.kernels import Summarizer
 from stepwatch.testing import assert_capture_safe
+from tests.graphs.training import Training, masked_batches
 from tests.support.jobs import make_batches, make_model, plain_mean, sgd, weighted
+from tests.support.ranks import on_ranks
 
 SIZE = 1237  # Of each parameter, and of no other tensor.
 
@@ -265,6 +268,51 @@ def test_the_guard_names_the_gradient_from_which_clipping_spread_a_nan():
     assert caught.value.parameters == ["0.bias"]
 
 
+def _clipped_on_a_rank(rank):
+    def joint_norm(state):
+        squares = state.summarize_gradients("square_sum").total("square_sum")
+        state.ranks.all_reduce_in_step(squares)
+        state.log("norm", squares.sqrt())
+
+    found = []
+    for wrap in nn.parallel.DistributedDataParallel, fully_shard:
+        model, sink = wrap(make_model()), sw.MemorySink()
+        optimizer, own = sgd(model), changing(joint_norm, read_only=True)
+        own.declare = Norms().declare
+        callbacks = [sw.GradientStats(), sw.OptimizerStats(), own]
+        with LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[sink]) as loop:
+            for batch in loop.epoch(make_batches([3, 5])[rank::2]):
+                plain_mean(model, batch).backward()
+                clip_grad_norm_(model.parameters(), 0.01)
+                optimizer.step()
+        found += [column(sink, key) for key in ("grad/l2", "norm", "optimizer/grad_l2")]
+    return found
+
+
+def test_ranks_count_each_element_once_as_it_was_before_clipping():
+    model = make_model()
+    sum(plain_mean(model, batch) / 2 for batch in make_batches([3, 5])).backward()
+    expected = [[pytest.approx(norm_of(model))]] * 2 + [[pytest.approx(0.01, rel=1e-4)]]
+    assert on_ranks(2, _clipped_on_a_rank)[0] == expected * 2
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"), [(2, ["add", "add", "aten::_foreach_mul"]), (3, [])]
+)
+def test_an_update_takes_one_copy_of_the_weights_when_it_is_due(fused, steps, expected):
+    model, callbacks = vectors(), [sw.TensorStats("update", "update_ratio", every=2)]
+    optimizer = Idle(model.parameters())
+    with LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[]) as loop:
+        batches = loop.epoch(range(steps + 1))
+        next(batches)
+        for step in range(1, steps + 1):
+            squares(model).backward()
+            with passes() if step == steps else ExitStack() as found:
+                optimizer.step()
+                next(batches)
+    assert found == expected
+
+
 class Unusual(nn.Module):
     def __init__(self, kind):
         super().__init__()
@@ -324,7 +372,23 @@ def test_gradients_in_a_flat_buffer(fused, multiplies):
 
 @pytest.mark.parametrize("schedule", [{}, {"every": 2}])
 def test_a_reader_can_be_captured(schedule):
-    assert_capture_safe(partial(Norms, **schedule)())
+    assert_capture_safe(Norms(**schedule))
+
+
+def test_readers_on_different_schedules_share_a_captured_pass(monkeypatch):
+    def rows(*, graphed):
+        readers = [sw.GradientStats(every=2), sw.GradientStats(every=3, name="third")]
+        readers += [sw.OptimizerStats(every=5), Norms(every=7)]
+        training = Training(torch.device("cpu"), [sw.MicrobatchLoss(), *readers])
+        with training.loop as loop:
+            step = loop.graphed(training.step) if graphed else training.step
+            for batch in loop.epoch(masked_batches(11)):
+                step(batch)
+        assert (training.python_calls < 11) == graphed
+        return training.rows
+
+    monkeypatch.setattr("stepwatch.integrations.loop.graph_for", lambda _: RecordedGraph())
+    assert rows(graphed=True) == [pytest.approx(row) for row in rows(graphed=False)]
 
 
 @pytest.mark.parametrize(

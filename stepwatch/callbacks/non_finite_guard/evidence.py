@@ -64,7 +64,7 @@ class Evidence(StepAccumulator, RunScoped):
         self.locator = Locator(state, self._own[PLACE]) if locate else None
         self.own_gradients = OwnGradients(state, self._own[OWN_GRADIENTS])
 
-    def update(self) -> None:  # type: ignore[override]
+    def update(self) -> None:
         """Look at an update's final gradients."""
         state, own = self._state, self._own
         summary = state.summarize_gradients(COLUMN, as_stored=True)

@@ -374,6 +374,7 @@ def read(
     groups = rows + 8 * width * ((len(job) - 2 - 5 * spans) // (width + 1))
     row, differences = _stack_memory()
     cells = _floats(row)
+    block = _BLOCK if subtracts or width > _COLUMNS else PIECE
     piece, done, mine = 0, 0, _fetch_and_add(taken, 1)
     for span in range(spans):
         for first in range(0, counts[span] if owners[span] >= 0 else 0, PIECE):
@@ -382,8 +383,8 @@ def read(
                 continue
             _integers(groups)[mine], target = owners[span], rows + 8 * width * mine
             clear(target, 1, width)
-            for start in range(first, min(first + PIECE, counts[span]), _BLOCK):
-                form, count = formats[span], min(_BLOCK, counts[span] - start)
+            for start in range(first, min(first + PIECE, counts[span]), block):
+                form, count = formats[span], min(block, counts[span] - start)
                 offset = start * _SIZES[form]
                 address = addresses[span] + offset
                 if subtracts:

@@ -194,10 +194,10 @@ class Progress:
     @property
     def measuring(self) -> bool:
         """Whether a forward or backward pass at this moment is part of a training step."""
-        microbatch = self.microbatch
-        if microbatch is None or self.phase != "train":
+        current = self.passes[-1] if self.passes else None
+        if current is None or current.microbatch is None or current.phase != "train":
             return False
-        return not microbatch.ended or self.between_turns
+        return not current.microbatch.ended or self.between_turns
 
     @property
     def between_turns(self) -> bool:

@@ -1,7 +1,7 @@
 """Decides which calls of a model count for a step, and hands their tensors to the listeners."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stepwatch.compat.autograd import in_backward
-from stepwatch.compat.tensors import widen
+from stepwatch.compat.tensors import count_dispatch_modes, widen
 from stepwatch.core.capture import Capture
 from stepwatch.core.errors import CaptureError, WarnOnce
 from stepwatch.core.progress import Progress
@@ -36,7 +36,8 @@ class Watch(RunScoped):
         mask: During a call of the function: the mask that came with the tensor, if any. For an
             `output_grad` from compiled code, where zeros may stand for no gradient, it is whether
             the tensor has any other value.
-        raw: Whether the function takes tensors as they come, and calls `readable` if it needs to.
+        raw: Whether the function takes tensors as they come, with autograd on. It hands them to
+            the kernels, or calls `readable` first.
         since: During a call of such a function for a residual: the input, to take off the output.
         on_lost: Is called if some of the step's `output_grad` cannot be had, which is warned of.
         source: What it watches, such as `"output"`.
@@ -84,7 +85,7 @@ class Delivery:
     warn: WarnOnce
 
     def __post_init__(self) -> None:
-        self.entries: Counter[str] = Counter()  # Of forward passes, by module.
+        self.entries: dict[str, int] = defaultdict(int)  # Of forward passes, by module.
         self.schedules: set[Schedule] = set()
         # While a training microbatch that nobody measures is open: how many steps are finished.
         self._idle_after: int | None = None
@@ -241,14 +242,16 @@ class Delivery:
     ) -> None:
         """Call listeners that are `wanted`."""
         capture = self.capture
-        with self._delivering, unseen_by_training():
+        with self._delivering:
             for listener in listeners:
                 capture.gated = graphed and not capture.in_region
                 listener.mask, listener.since = mask, since
                 try:
-                    if listener.raw:
+                    if listener.raw and not count_dispatch_modes():
                         listener.function(module, tensor)
                     else:
-                        listener.function(module, listener.readable(module, tensor))
+                        with unseen_by_training():
+                            given = tensor if listener.raw else listener.readable(module, tensor)
+                            listener.function(module, given)
                 finally:
                     capture.gated, listener.mask, listener.since = False, None, None

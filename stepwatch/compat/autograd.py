@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 
 from stepwatch.compat.ops import compiled_only_inline
@@ -26,6 +27,11 @@ in_func_transform = _C._are_functorch_transforms_active
 
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def in_dual_level() -> bool:
+    """Whether tensors may have forward gradients, which `no_grad` does not keep from spreading."""
+    return forward_ad._current_level >= 0
 
 
 @compiled_only_inline

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepwatch.compat.autograd import in_dual_level
 from stepwatch.compat.distributed import in_dry_run, is_dtensor, split_like
 from stepwatch.compat.trees import local
 from stepwatch.distributed.collectives import settled, stacked_on_first, without_partials
@@ -56,7 +57,7 @@ class ActivationLayout:
         """Whether it is an ordinary real tensor, all of whose values this rank has to count."""
         if type(tensor) is not Tensor or tensor.layout is not torch.strided:
             return False
-        ordinary = not (tensor.is_nested or tensor.is_complex())
+        ordinary = not (tensor.is_nested or tensor.is_complex() or in_dual_level())
         return ordinary and self._counts_all and (self._alone or not in_dry_run())
 
     def part(self, tensor: Tensor) -> LocalPart | None:

@@ -7,11 +7,13 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import stepwatch as sw
 from stepwatch.graphs.recorded import RecordedGraph
 from stepwatch.integrations.loop import LoopAdapter
+from tests.support.launches import counting_launches, in_interpreter
 from tests.support.loops import train, warned
 
 ONES = torch.ones(2, 4)
@@ -47,7 +49,9 @@ def test_a_module_has_a_hook_before_it_only_for_its_input(source, hooks):
 
 
 @pytest.mark.parametrize("source", ["input", "output", "residual", "output_grad"])
-def test_the_kernels_keep_no_activation(source):
+@pytest.mark.parametrize("kernel", ["portable", "numba"])
+def test_the_kernels_keep_no_activation(source, kernel, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_KERNEL", kernel)
     model, tensors, storages = linears(3), [], []
 
     def note(tensor):
@@ -105,6 +109,19 @@ def test_a_residual_of_unlike_dtypes_and_strides():
     assert row["residual/std"] == pytest.approx(expected, rel=1e-12)
 
 
+def test_an_output_with_a_forward_gradient(monkeypatch):
+    monkeypatch.setenv("STEPWATCH_KERNEL", "portable")
+    model = linears(1)
+    expected = model(ONES).double().std(correction=0).item()
+
+    def backward(_):
+        with forward_ad.dual_level():
+            model(forward_ad.make_dual(ONES, ONES)).sum().backward()
+
+    (row,) = train(model, [sw.TensorStats("output", FUSED)], backward)
+    assert row["output/std"] == pytest.approx(expected)
+
+
 def test_a_capture_is_refused_in_a_step_that_is_not_due():
     model = linears(1)
 
@@ -139,3 +156,33 @@ def test_a_due_step_inside_an_item_that_was_not_due_is_left_out():
     (message,) = warned(run)[1]
     assert "In step 3" in message
     assert [row["step"] for row in sink.rows if "output/l2" in row] == [6]
+
+
+def launches_of_a_step(source, graphed, watched):
+    model, sink = linears(4), sw.MemorySink()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(x):
+        model(x).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    stats = sw.TensorStats(source, FUSED, match=watched, by="tensor", every=2)
+    with LoopAdapter([stats], model=model, optimizer=optimizer, sinks=[sink]) as loop:
+        run = loop.graphed(step) if graphed else step
+        for batch in loop.epoch([ONES] * 6):
+            with counting_launches() as launches:
+                run(batch)
+    return launches, sink.rows[-1]
+
+
+def launches_by_case():
+    cases = [(source, graphed) for source in ("output", "output_grad") for graphed in (False, True)]
+    return {case: [launches_of_a_step(*case, match) for match in ("1", "[123]")] for case in cases}
+
+
+def test_an_activation_takes_two_launches_at_most():
+    pytest.importorskip("triton")
+    for (source, _), ((one, _), (three, row)) in in_interpreter(launches_by_case).items():
+        assert 0 < len(three) - len(one) <= 2 * 2, (one, three)
+        assert row[f"{source}/kurtosis/3"] > 0

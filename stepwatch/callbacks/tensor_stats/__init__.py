@@ -113,12 +113,13 @@ class TensorStats(Callback):
     def declare(self) -> Declaration:
         names = [statistic.name for statistic in self._statistics]
         plans = [StatisticPlan(statistic).key for statistic in self._statistics]
+        accumulator = accumulator_for(self._source, self._statistics, {})  # Old pickles have none.
         return Declaration(
             name=f"TensorStats {self._name}/{','.join(names)}",
             settings=f"{self._source!r}, {plans}, {self._selection}, {self._schedule}",
             keys=[f"{self._name}/{name}" for name in names],
             reads=["gradients"] if self._source == "grad" else [],
-            summarizes=summary_columns(self._source, self._accumulator),
+            summarizes=summary_columns(self._source, accumulator),
         )
 
     @early

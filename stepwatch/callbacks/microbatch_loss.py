@@ -102,7 +102,7 @@ class MicrobatchLoss(Callback):
             raise ValueError(f"scaling must be 'weight', 'microbatch' or 'host', not {scaling!r}.")
         self._scaling = scaling
         self._pass_loss = RatioOfSums()
-        vars(self._pass_loss)["between_steps"] = True
+        self._pass_loss.between_steps = True  # type: ignore[assignment]
 
     def declare(self) -> Declaration:
         keys = "train/loss", "train/weight", "train/epoch_loss", "eval/loss"

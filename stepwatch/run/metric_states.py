@@ -151,7 +151,7 @@ class MetricStates:
         self._marked = {
             (TRAIN, owner, path): _copied(metric)
             for owner, path, metric in self._adopted
-            if not vars(metric).get("between_steps")
+            if not getattr(metric, "between_steps", False)
         }
 
     def rewind(self) -> None:

@@ -57,12 +57,17 @@ class TensorStatistics(GroupedStatistics, GrowingMetric):
         self, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
         """The keys are those of 0.1.0: a distributed checkpoint loads only the keys found here."""
-        stored = super().state_dict(destination, prefix, keep_vars)
-        if (summary := stored.pop(prefix + self._summary.name, None)) is not None:
-            stored.update(
-                {prefix + name: summary[:, at] for name, at in self._stored_parts.items()}
-            )
-        return stored
+        return self._in_parts(super().state_dict(destination, prefix, keep_vars), prefix)
+
+    def merge_state(self, incoming_state: Any) -> None:
+        if isinstance(incoming_state, type(self)):  # It may have further statistics.
+            incoming_state = incoming_state._in_parts(incoming_state.metric_state)
+        super().merge_state(incoming_state)
+
+    def _in_parts(self, states: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        if (summary := states.pop(prefix + self._summary.name, None)) is not None:
+            states |= {prefix + name: summary[:, at] for name, at in self._stored_parts.items()}
+        return states
 
     def fit_states(self, states: Mapping[str, Any]) -> dict[str, Any]:
         # The state of columns is made by the first update, which gives their number.

@@ -13,7 +13,7 @@ from stepwatch.compat import metrics as compat
 from stepwatch.compat.autograd import version_of
 from stepwatch.compat.trees import map_tensors
 from stepwatch.core.errors import warn
-from stepwatch.metrics.accumulator import StepAccumulator
+from stepwatch.metrics.accumulator import Accumulator, StepAccumulator
 
 TRAIN = "train"
 
@@ -159,7 +159,11 @@ class MetricStates:
         for owner, path, metric in self._adopted:
             for name, state in self._marked.get((TRAIN, owner, path), {}).items():
                 now = vars(metric)[name]
-                if isinstance(now, Tensor) and version_of(now) and now.shape == state.shape:
+                # A kernel writes to an accumulator's states with no change of their version.
+                is_own = isinstance(now, Tensor) and (
+                    isinstance(metric, Accumulator) or version_of(now)
+                )
+                if is_own and now.shape == state.shape:
                     now.detach().copy_(state)
                 elif not isinstance(metric, compat.GrowingMetric):
                     vars(metric)[name] = _copy(state)

@@ -110,6 +110,14 @@ def test_a_released_state_goes_on(way):
             assert value.item() == pytest.approx(references[name].item(), rel=1e-12)
 
 
+def test_a_metric_with_further_moments_is_merged():
+    narrow, wide = TensorStatistics("l2"), TensorStatistics(["l2", "std"])
+    narrow.update(torch.tensor([3.0]))
+    wide.update(torch.tensor([4.0, 0.0]))
+    narrow.merge_state(wide)
+    assert narrow.compute()["l2"] == 5
+
+
 def test_a_stored_state_that_lacks_a_statistic_is_not_merged():
     with pytest.raises(ValueError, match="other statistics"):
         TensorStatistics(["l2", "std"]).merge_state(TensorStatistics("l2").state_dict())

@@ -151,12 +151,28 @@ def test_a_step_that_gives_a_tensor_other_memory(device, name):
 
     def step(batch):
         training.backward(batch)
+        sw.gradients_ready()
         halve(model.q[0].weight.grad if name == ".grad" else model.discount)
-        training.update()
+        training.optimizer.step()
+        training.optimizer.zero_grad(set_to_none=False)
 
     with pytest.raises(RuntimeError, match=f"{name} other memory"):
         train(training, step)
     assert model.discount.item() == (0.5 if name == ".grad" else 0.5 / 2**3)
+
+
+def test_a_step_may_give_other_memory_to_a_gradient_that_it_made(device):
+    def drive(training, wrap):
+        def step(batch):
+            training.backward(batch)
+            halve(training.model.head.weight.grad)
+            training.update()
+
+        graphed = wrap(step)
+        for batch in training.loop.epoch(masked_batches(7, device)):
+            graphed(batch)
+
+    compare(lambda: Training(device, [sw.MicrobatchLoss(), sw.GradientStats()]), drive)
 
 
 def test_a_step_that_replaces_a_buffer_by_its_name(device):

@@ -144,7 +144,8 @@ def _read_piece(piece, dtype: tl.constexpr, subtracts: tl.constexpr, moments: tl
     center = tl.zeros((), tl.float64)
     if moments:
         sample = _load(anywhere, lanes[:, None], lanes < count, subtracts, False).to(tl.float64)
-        center = finite_or_zero(tl.sum(sample) / tl.minimum(count, _LANES).to(tl.float64))
+        sampled = tl.maximum(tl.minimum(count, _LANES), 1).to(tl.float64)
+        center = finite_or_zero(tl.sum(sample) / sampled)
 
     zero, none = tl.zeros((_THREADS,), tl.float64), tl.zeros((_THREADS,), tl.float32)
     low = tl.full((_THREADS,), float("inf"), tl.float64 if subtracts or size == 8 else tl.float32)

@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler
 from stepwatch.compat.trees import tensors_in
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import name_loader
-from stepwatch.core.hooks import early, late
+from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import DIVISOR, FIELDS, TOTAL, WEIGHT, Event, Pass, length_of
 from stepwatch.core.state import Row, State
 from stepwatch.distributed.topology import Topology
@@ -102,7 +102,7 @@ class MicrobatchLoss(Callback):
             raise ValueError(f"scaling must be 'weight', 'microbatch' or 'host', not {scaling!r}.")
         self._scaling = scaling
         self._pass_loss = RatioOfSums()
-        self._pass_loss.between_steps = True  # type: ignore[assignment]
+        self._pass_loss.between_steps = True
 
     def declare(self) -> Declaration:
         keys = "train/loss", "train/weight", "train/epoch_loss", "eval/loss"
@@ -130,7 +130,7 @@ class MicrobatchLoss(Callback):
         if state.phase != "train":
             self._add_microbatch(state)
 
-    @early
+    @told_of("late_loss", "report", "discard")
     def on_progress(self, state: State, event: Event) -> None:
         if event.name == "late_loss" and state.phase != "train":
             self._add_microbatch(state)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from stepwatch.compat.metrics import unsynced_copy
 from stepwatch.core.callback import Callback, Declaration
-from stepwatch.core.hooks import early, late
+from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import Event
 from stepwatch.core.state import Row, State, drop_at_end
 from stepwatch.distributed.holdings import held_by
@@ -196,9 +196,9 @@ class OptimizerStats(Callback):
             for optimizer in state.updating if state.progress.take_turns else state.optimizers:
                 self._updates[optimizer].measure(_BEFORE, state)
 
-    @early
+    @told_of("optimizer_step")
     def on_progress(self, state: State, event: Event) -> None:
-        if event.name != "optimizer_step" or event.detail in self._counted:
+        if event.detail in self._counted:
             return
         if state.graph.wants(self._schedule) and not state.progress.dropped:
             self._counted.append(event.detail)

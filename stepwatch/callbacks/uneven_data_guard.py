@@ -6,7 +6,7 @@ from typing import NoReturn
 from stepwatch.compat.distributed import collectives_begun, is_dtensor, is_fsdp1
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, name_loader, name_ranks
-from stepwatch.core.hooks import early
+from stepwatch.core.hooks import early, told_of
 from stepwatch.core.progress import Event, Pass, length_of
 from stepwatch.core.state import State
 
@@ -60,10 +60,9 @@ class UnevenDataGuard(Callback):
             passes = state.progress.passes
             self._watched[len(passes)] = _Watched(length_of(passes[-1].loader))
 
-    @early
+    @told_of("evaluation_due")
     def on_progress(self, state: State, event: Event) -> None:
-        if event.name == "evaluation_due":
-            self._evaluates_by = event.detail
+        self._evaluates_by = event.detail
 
     @early
     def on_microbatch_start(self, state: State) -> None:

@@ -22,6 +22,7 @@ is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 uncoalesced_values = Tensor._values
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_function_modes = torch._C._len_torch_function_stack
 no_dispatch_modes = _python_dispatch._disable_current_modes
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
@@ -30,11 +31,6 @@ declared_arguments: Callable[[Any], list[torch.Argument]] = attrgetter("_schema.
 TO_COPY = torch.ops.aten._to_copy.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
-
-
-def count_modes() -> int:
-    """Return how many modes see torch's functions or its operators."""
-    return count_dispatch_modes() + torch._C._len_torch_function_stack()
 
 
 def foreach_clone(tensors: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Hooks with a place of their own in the order of calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ class Hook:
     priority: float
     managed: bool
     read_only: bool = False
+    events: Collection[str] | None = None
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner: Any = owner
@@ -29,7 +30,11 @@ class Hook:
 
 
 def hook(
-    *, priority: float = 0, managed: bool = True, read_only: bool = False
+    *,
+    priority: float = 0,
+    managed: bool = True,
+    read_only: bool = False,
+    events: Collection[str] | None = None,
 ) -> Callable[[Method], Method]:
     """Mark a hook that runs once, in its place, whatever a subclass overrides or calls.
 
@@ -40,6 +45,7 @@ def hook(
             or calls `skip_step` on all ranks at once. It also hears of a resumed epoch's start.
         read_only: A promise that it changes no gradient. It then shares the pass behind
             `state.summarize_gradients` with the hooks around it.
+        events: For `on_progress`: the names of those that it is told of. By default all.
 
     Example:
         >>> import stepwatch as sw
@@ -49,9 +55,16 @@ def hook(
         ...         for parameter in state.model.parameters():
         ...             parameter.grad.clamp_(-1, 1)
     """
-    marked: Any = partial(Hook, priority=priority, managed=managed, read_only=read_only)
+    marked: Any = partial(
+        Hook, priority=priority, managed=managed, read_only=read_only, events=events
+    )
     return marked
 
 
 early = hook(priority=-1, managed=False, read_only=True)
 late = hook(priority=1, managed=False, read_only=True)
+
+
+def told_of(*events: str) -> Callable[[Method], Method]:
+    """As `early`, for an `on_progress` that most steps need not call."""
+    return hook(priority=-1, managed=False, read_only=True, events=events)

@@ -1,7 +1,6 @@
 """Where a host keeps its gradients, and how they are scaled in place."""
 
 from collections.abc import Sequence
-from operator import add, attrgetter, le
 from typing import cast
 
 import torch
@@ -12,8 +11,6 @@ from stepwatch.compat.tensors import uncoalesced_values
 from stepwatch.compat.trees import local
 from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.kernels.scaling import multiply
-
-_nbytes_of = attrgetter("nbytes")
 
 
 def stored_values(gradient: Tensor) -> Tensor:
@@ -82,12 +79,10 @@ def lie_apart(tensors: list[Tensor]) -> bool:
     if set(map(type, tensors)) != {Tensor}:
         return False
     try:
-        starts = list(map(Tensor.data_ptr, tensors))
+        storages = set(map(Tensor.untyped_storage, tensors))
     except RuntimeError:  # One is sparse.
         return False
-    ends = sorted(map(add, starts, map(_nbytes_of, tensors)))
-    starts.sort()
-    return all(map(le, ends, starts[1:]))
+    return len(storages) == len(tensors) or not _overlapping(tensors)
 
 
 def _overlapping(tensors: list[Tensor]) -> list[int]:

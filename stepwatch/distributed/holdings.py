@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -57,7 +59,7 @@ class Holding(NamedTuple):
 
 
 def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))
 
 
 def splits_of(tensor: Any) -> Splits:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from stepwatch.compat.tensors import count_modes, has_storage
+from stepwatch.compat.tensors import count_dispatch_modes, count_function_modes, has_storage
 from stepwatch.core.progress import FIELDS, WEIGHT
 from stepwatch.loss.ledger import FACTORS, START, WEIGHTS, Ledger, Power, loss_dtype
 
@@ -92,7 +93,7 @@ def _number(value: Any) -> float:
 
 
 def _readable(*values: Any) -> bool:
-    if torch.compiler.is_compiling() or count_modes():
+    if is_dynamo_compiling() or count_dispatch_modes() or count_function_modes():
         return False
     for each in values:
         if isinstance(each, Tensor) and not (

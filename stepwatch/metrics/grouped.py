@@ -113,6 +113,10 @@ class GroupedStatistics(Accumulator):
                 vars(self)[self._summary.name], tensors, groups, due, since=since
             )
 
+    def slot(self, group: int) -> Callable[[Tensor, Tensor | None], None]:
+        """Return `add(tensor, due)`: a quicker `add_whole`, for as long as nothing moves the state."""
+        return self._summarize.slot(vars(self)[self._summary.name], group)
+
     def add_summaries(
         self, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
     ) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import MethodType
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class Bound(NamedTuple):
     priority: float = 0
     managed: bool = True
     read_only: bool = False
+    events: Collection[str] | None = None
 
 
 class Callbacks:
@@ -108,7 +109,8 @@ def _bound(callback: Callback, hook: str) -> Iterator[Bound]:
     for kind in reversed(type(callback).__mro__):
         if isinstance(marked := vars(kind).get(hook), Hook):
             function = MethodType(marked.function, callback)
-            yield Bound(callback, function, marked.priority, marked.managed, marked.read_only)
+            ways = marked.priority, marked.managed, marked.read_only, marked.events
+            yield Bound(callback, function, *ways)
     method = getattr(callback, hook)
     if getattr(method, "__func__", None) is not getattr(Callback, hook):
         yield Bound(callback, method)

@@ -1,8 +1,9 @@
 """Calls the callbacks' hooks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +20,7 @@ from stepwatch.run.reports.pending_row import PendingRow
 from stepwatch.run.shield import Shield
 
 Arguments = Callable[[], tuple[Any, ...]]
+Stages = list[list[Bound]]
 
 _CAPTURED = ("on_microbatch_end", "on_gradients_ready", "watch")
 _SCHEDULED = (*_CAPTURED, "on_microbatch_start", "on_train_step_end")
@@ -47,14 +49,21 @@ class Dispatcher:
     def __init__(self, progress: Progress, capture: Capture, shield: Shield | None) -> None:
         self._progress, self._capture, self._shield = progress, capture, shield
         self.running: Running | None = None
-        self._stages: dict[str, list[list[Bound]]] = {}
+        self._stages: dict[str, Stages] = {}
+        self._listeners: list[Bound] = []
+        self._by_event: dict[str, Stages] = {}
 
     def bind(self, hook: str, bounds: list[Bound]) -> None:
-        self._stages[hook] = [list(stage) for _, stage in groupby(bounds, lambda b: b.managed)]
+        self._stages[hook] = _in_stages(bounds)
+        if hook == "on_progress":
+            self._listeners, self._by_event = bounds, {}
 
     def notify(self, name: str, detail: Any = None) -> None:
-        arguments = (Event(name, detail),)
-        self.call("on_progress", None, lambda: arguments)
+        if (stages := self._by_event.get(name)) is None:
+            told = (each for each in self._listeners if each.events is None or name in each.events)
+            stages = self._by_event[name] = _in_stages(told)
+        if stages:
+            self._call("on_progress", stages, None, partial(tuple, [Event(name, detail)]), True)
 
     def call(
         self,
@@ -64,22 +73,26 @@ class Dispatcher:
         *,
         managed: bool = True,
     ) -> None:
-        if not self._stages.get(hook):
-            return
+        if stages := self._stages.get(hook):
+            self._call(hook, stages, row, arguments, managed)
+
+    def _call(
+        self, hook: str, stages: Stages, row: PendingRow | None, arguments: Arguments, managed: bool
+    ) -> None:
         apart = self.own_passes and (hook in _OF_PASSES or self._progress.phase != "train")
         if apart and not self.ranks.alone:
             with self.ranks.by_itself():
-                self.call(hook, row, arguments, managed=managed)
+                self._call(hook, stages, row, arguments, managed)
             return
-        stages = iter(self._stages[hook])
+        left = iter(stages)
         try:
-            for stage in stages:
+            for stage in left:
                 if not stage[0].managed:
                     self._call_unmanaged(hook, stage, row, arguments)
                 elif managed:
                     self.call_managed(hook, stage, row, lambda: (self.state, *arguments()))
         finally:
-            for stage in stages if hook in _COMPLETED else ():
+            for stage in left if hook in _COMPLETED else ():
                 if not stage[0].managed:
                     self._call_unmanaged(hook, stage, row, arguments)
 
@@ -140,6 +153,10 @@ class Dispatcher:
         vars(error).setdefault("rank", None)
         vars(error).setdefault("details", {})
         return not (self._shield and self._shield.excuses(error))
+
+
+def _in_stages(bounds: Iterable[Bound]) -> Stages:
+    return [list(stage) for _, stage in groupby(bounds, lambda bound: bound.managed)]
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from stepwatch.callbacks.non_finite_guard.weights import Spoiled, Weights
 from stepwatch.core.arguments import flag
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, listed, warn
-from stepwatch.core.hooks import early, late
+from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import at_least_one
 from stepwatch.core.state import Row, State, drop_at_end
@@ -147,10 +147,9 @@ class NonFiniteGuard(Callback):
         if self._folder is not None and state.phase == "train":
             self._batches.append(state.batch)
 
-    @early
+    @told_of("withdrawn")
     def on_progress(self, state: State, event: Event) -> None:
-        if event.name == "withdrawn":
-            self._evidence.withdraw(event.detail)
+        self._evidence.withdraw(event.detail)
 
     @late
     def on_gradients_ready(self, state: State) -> None:

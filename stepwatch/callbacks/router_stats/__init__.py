@@ -5,7 +5,7 @@ from functools import partial
 from stepwatch.callbacks.router_stats.layers import Layers
 from stepwatch.callbacks.router_stats.routers import SCORES, RouterWatcher
 from stepwatch.core.callback import Callback, Declaration
-from stepwatch.core.hooks import early, late
+from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import At, Every, at_least_one
 from stepwatch.core.state import Row, State, drop_at_end
@@ -91,10 +91,9 @@ class RouterStats(Callback):
         if state.progress.training:  # The one before may have been cut short.
             self._watcher.end_microbatch()
 
-    @early
+    @told_of("restart")
     def on_progress(self, state: State, event: Event) -> None:
-        if event.name == "restart":
-            self._watcher.restart_step()
+        self._watcher.restart_step()
 
     @late
     def on_train_step_end(self, state: State) -> None:

@@ -9,7 +9,7 @@ from stepwatch.callbacks.tensor_stats.parameters import ParameterWatcher, summar
 from stepwatch.callbacks.tensor_stats.statistics import accumulator_for
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import warn
-from stepwatch.core.hooks import early, late
+from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import At, Every, at_least_one
 from stepwatch.core.state import State, drop_at_end
@@ -129,7 +129,7 @@ class TensorStats(Callback):
             drop_at_end(state, self, "_watcher")
             self._check_groups(state, self._accumulator.groups)
 
-    @early
+    @told_of("discard", "restart", "withdrawn")
     def on_progress(self, state: State, event: Event) -> None:
         if event.name == "discard" and self._source == "output_grad":
             self._watcher.discard(event.detail)

@@ -34,8 +34,9 @@ class ActivationWatcher(RunScoped):
         if source not in SOURCES and any(by_column):
             # Each module that observes has columns of its own, however they are grouped.
             modules = callable_modules(inventory)
+        slot_of: Any = (lambda _: None) if self._needs_pieces else self._values.slot
         self._slots = {
-            module: (ActivationLayout(inventory, source, module), group)
+            module: (ActivationLayout(inventory, source, module), group, slot_of(group))
             for module, group in statistics.indices.items()
         }
         self._watch = state.watch(source, self._receive, match, modules=modules)
@@ -75,14 +76,17 @@ class ActivationWatcher(RunScoped):
         if (slot := self._slots.get(module)) is None:
             return
         self._received = True
-        (layout, group), mask, since = slot, self._watch.mask, self._watch.since
+        (layout, group, add), mask, since = slot, self._watch.mask, self._watch.since
         as_is = layout.counts_as_is(tensor)
         if since is not None:
             as_is = as_is and layout.counts_as_is(since) and since.device == tensor.device
         if as_is and mask is None and not self._needs_pieces:
-            due, earlier = self._graph.flag(self._schedule), None if since is None else [since]
+            due = self._graph.flag(self._schedule)
             try:
-                self._values.add_whole([tensor], (group,), due, since=earlier)
+                if since is None:
+                    add(tensor, due)
+                else:
+                    self._values.add_whole([tensor], (group,), due, since=[since])
             except FreedMemoryError:
                 require_activation(self._source, module, tensor)  # The kernels know no name.
                 raise

@@ -74,7 +74,7 @@ def fold_moments(moments: Tensor, owners: Tensor, count: int) -> Tensor:
     divisors = joint_counts.clamp(min=1)
     joint = total(counts * means) / divisors
     # What rounding left over, so that equal means stay as they are.
-    joint += (total(counts * (means - joint[owners])) / divisors).nan_to_num(0, 0, 0)
-    gaps = torch.where(counts > 0, means - joint[owners], 0.0)
+    joint += (total(counts * (means - joint.gather(0, owners))) / divisors).nan_to_num(0, 0, 0)
+    gaps = torch.where(counts > 0, means - joint.gather(0, owners), 0.0)
     shifted = total(torch.stack(Moments.shifted(counts, gaps, *powers), 1))
     return torch.cat([joint_counts[:, None], joint[:, None], shifted], 1)

@@ -13,7 +13,7 @@ from stepwatch.metrics.kernels.choice import fused_kernel_name, load_fused_kerne
 from stepwatch.metrics.kernels.columns import clear_rows, join_rows
 from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.kernels.fused import FusedKernel
-from stepwatch.metrics.kernels.memory import Spans, find_spans, lie_alike
+from stepwatch.metrics.kernels.memory import find_spans, lie_alike
 from stepwatch.metrics.kernels.merging import merge_rows, owners_of
 from stepwatch.metrics.kernels.plans import PlanCache
 from stepwatch.metrics.kernels.portable import PortableKernel
@@ -81,12 +81,15 @@ class DeviceKernels:
     ) -> bool:
         """Do all of `add_to` in the fused kernel if that can, and say whether it did."""
         fused = self._fused_for(due)
-        if fused is None or (spans := self._all_spans(tensors)) is None:
+        if fused is None or not self.holds(tensors):
+            return False
+        spans, others = find_spans(tensors)
+        if others:
             return False
         earlier = None
         if since is not None:
-            earlier = self._all_spans(since)
-            if not earlier or earlier.formats != spans.formats:
+            earlier, others = find_spans(since)
+            if others or not self.holds(since) or earlier.formats != spans.formats:
                 return False
             if not all(map(lie_alike, tensors, since)):
                 return False
@@ -120,12 +123,6 @@ class DeviceKernels:
         """Whatever records a CPU's work sees torch operations only, and would miss a fused pass."""
         is_captured = due is not None and self._name == "numba"
         return None if self._on_cpu and (is_captured or count_dispatch_modes()) else self._fused
-
-    def _all_spans(self, tensors: Sequence[Tensor]) -> Spans | None:
-        if not self.holds(tensors):
-            return None
-        spans, others = find_spans(tensors)
-        return None if others else spans
 
     def _by_torch(
         self, tensors: Sequence[Tensor], joined: bool, scale: Tensor | None, moments: bool

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ class NumbaKernel:
         size = 1 if joined else count
         summary = torch.from_numpy(np.empty((size, width)))
         numba_loops.clear(summary.data_ptr(), size, width)
-        factor = 1.0 if scale is None else scale.item()
+        factor = 1.0 if scale is None else cast(float, scale.tolist())
         if due is None or due or factor != 1:
             self._read(summary, width, spans, [0] * count if joined else range(count), factor, None)
         return summary
@@ -64,8 +65,14 @@ class NumbaKernel:
         *,
         since: Spans | None = None,
     ) -> None:
-        if due is None or due:
-            self._read(state, state.shape[1], spans, groups, 1.0, since)
+        if due is not None and not due:
+            return
+        (addresses, counts, formats), width = spans, state.shape[1]
+        if len(counts) == 1 and counts[0] <= PIECE and since is None:
+            span = addresses[0], counts[0], formats[0], groups[0]
+            numba_loops.read_one(*span, state.data_ptr(), width, self._absolute)
+        else:
+            self._read(state, width, spans, groups, 1.0, since)
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None

@@ -413,3 +413,13 @@ def read(
             done, mine = done + 1, _fetch_and_add(taken, 1)
     if done and _fetch_and_add(finished, done) + done == piece:  # The last to finish merges.
         merge(state, rows, groups, piece, width)
+
+
+@_compiled("void(int64, int64, int64, int64, int64, int64, boolean)")
+def read_one(
+    address: int, count: int, form: int, group: int, state: int, width: int, absolute: bool
+) -> None:
+    """`read` for a span of one piece. In Python, to make its job would take longer than the rest."""
+    job = np.zeros(7 + width + 1, np.int64)
+    job[2], job[3], job[4], job[5] = address, count, form, group
+    read(job, 1, state, width, 1.0, absolute, False)

@@ -1,6 +1,6 @@
 """The one entry to the kernels, which gives each tensor to the fastest that can read it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -124,6 +124,17 @@ class Summarizer:
             rows = self._rows(tensors, due, joined, None, since, moments)
             self.merge_into(state, rows, groups[: len(rows)], due)
 
+    def slot(self, state: Tensor, group: int) -> Callable[[Tensor, Tensor | None], None]:
+        """Return `add(tensor, due)`, which is `add_to` for one row, checked once and not compiled."""
+        groups, kernels = (group,), self._kernels(state.device)
+        _check(state, groups, 1)
+
+        def add(tensor: Tensor, due: Tensor | None) -> None:
+            if not kernels.try_add_to(state, (tensor,), groups, due, None):
+                self.add_to(state, (tensor,), groups, due)
+
+        return add
+
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
     ) -> None:
@@ -220,7 +231,7 @@ class Summarizer:
 
 def _in_inference_mode() -> bool:
     """Scratch made in that mode could not be written to outside it."""
-    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled()
 
 
 def _check(state: Tensor, groups: tuple[int, ...], count: int) -> int:

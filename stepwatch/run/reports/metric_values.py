@@ -59,6 +59,8 @@ def named_values(
     if finish is None and not metric.has_data():
         return {}
     result = metric.compute() if finish is None else finish(metric, step)
+    if type(result) is dict and set(map(type, result.values())) <= {float}:  # Maybe thousands.
+        return {f"{key}/{name}{suffix}": value for name, value in result.items()}
     return {name + suffix: float(value) for name, value in _scalars(key, result)}
 
 
@@ -119,10 +121,7 @@ def _kept(value: Any) -> Any:
 def _scalars(key: str, result: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(result, Mapping):
         for name, value in result.items():
-            if type(value) is float:  # There may be thousands.
-                yield f"{key}/{name}", value
-            else:
-                yield from _scalars(f"{key}/{name}", value)
+            yield from _scalars(f"{key}/{name}", value)
     elif isinstance(result, tuple | list) or (isinstance(result, Tensor) and result.numel() != 1):
         for index, value in enumerate(result):
             yield from _scalars(f"{key}/{index}", value)

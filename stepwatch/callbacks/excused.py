@@ -14,6 +14,6 @@ def without_excused(state: State, row: Row) -> Row:
     # An evaluation's row has the number of the step before it, but neither of these keys.
     if row["step"] in state.progress.skipped and (SKIPPED_STEPS in row or "train/weight" in row):
         return {key: value for key, value in row.items() if math.isfinite(value)}
-    if state.scaler is None:
+    if not state.losses.may_overflow:
         return row
     return {k: v for k, v in row.items() if math.isfinite(v) or not k.startswith(_GRADIENTS)}

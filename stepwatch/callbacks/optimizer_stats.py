@@ -16,6 +16,7 @@ from stepwatch.core.state import Row, State, drop_at_end
 from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.shard import Shard
+from stepwatch.distributed.stand_in import has_overflowed
 from stepwatch.metrics import StepAccumulator
 from stepwatch.metrics.accumulator import Partial, Partials
 from stepwatch.metrics.reductions import maxima, sums
@@ -23,6 +24,7 @@ from stepwatch.metrics.reductions import maxima, sums
 _BEFORE, _APPLIED, _UPDATES = range(3)  # Two sums of squares, and how many updates they are of.
 _SQUARES = "square_sum"
 _ROUNDING = 1e-12  # Of a float64 sum, whose order a kernel may vary.
+_CLIP_EPSILON = 1e-6  # What torch, DeepSpeed and Megatron add to the norm that they divide by.
 _UNSCALING = 1e-6  # A loss scale may be taken off twice, in ways that round differently.
 
 
@@ -90,12 +92,14 @@ class StepUpdates(StepAccumulator):
         self._taken: Partials = {}
         self._merged: dict[Any, list[float]] = {}
 
-    def update(self, updates: list[_Updates]) -> None:
+    def update(self, updates: list[_Updates], max_norm: float | None = None) -> None:
         totals = torch.stack([each.sums for each in updates])
         if len(updates) > 1:  # In turns, an optimizer may have several updates in a step.
             totals /= totals[:, _UPDATES:].clamp_min(1)
         self._taken = {"sums": Partial(sums(3), totals, tuple(range(len(updates))))}
         rates = {(n, *at): r for n, each in enumerate(updates) for at, r in each.rates.items()}
+        if max_norm is not None:
+            rates[0, "limit", ""] = max_norm
         if on_host := {at: [rate] for at, rate in rates.items() if not isinstance(rate, Tensor)}:
             values = torch.tensor(list(on_host.values()), dtype=torch.float64, device="cpu")
             self._taken["numbers"] = Partial(maxima(1), values, tuple(on_host))
@@ -119,6 +123,10 @@ class StepUpdates(StepAccumulator):
         applied = [self._merged[number] for number in self._stepped()]
         if not applied:
             return {}
+        if limits := self._labelled("limit"):  # The step itself clips, after we have looked.
+            ((_, (limit,)),), norm = limits, math.sqrt(sum(each[_APPLIED] for each in applied))
+            shrink = min(1.0, limit / (norm + _CLIP_EPSILON))
+            applied = [[each[_BEFORE], each[_APPLIED] * shrink**2] for each in applied]
         clipped = any(each[_APPLIED] < each[_BEFORE] * (1 - _ROUNDING) for each in applied)
         known = clipped or not any(math.isnan(each[_BEFORE]) for each in applied)
         squares = sum(each[_APPLIED] for each in applied)
@@ -211,7 +219,9 @@ class OptimizerStats(Callback):
         self._counted.clear()
         due = self._schedule.due(state.step)
         if due and self._updates:
-            self._accumulator.update(list(self._updates.values()))
+            for optimizer in filter(has_overflowed, self._updates):
+                self._updates[optimizer].sums.zero_()
+            self._accumulator.update([*self._updates.values()], state.inventory.source.max_norm())
             state.log("optimizer", self._accumulator, exact=True, finish=self._finish)
         for updates in self._updates.values() if due or state.graph.armed else ():
             updates.sums.zero_()

@@ -18,6 +18,7 @@ from stepwatch.distributed.gradient_summary import GradientSummary, Groups, Owne
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.metrics.kernels import Summarizer
 from stepwatch.metrics.kernels.choice import fused_kernel_name
+from stepwatch.metrics.kernels.columns import divide_rows
 from stepwatch.metrics.pieces import as_real
 
 Reader = tuple[Schedule, frozenset[str]]  # When it reads the summary, and which columns.
@@ -133,6 +134,8 @@ class GradientPass:
         rows = kernel(values, flag if due else self._never, scale=scale)
         if rows.device != self._capture.device:
             rows = rows.to(self._capture.device)
+        if (carried := self._inventory.source.carried_scale()) != 1:
+            divide_rows(rows, carried)
         return GradientSummary(rows, columns, owners, kernel, self._blank)
 
     def _keep(

@@ -37,19 +37,44 @@ def any_nonzero(gradients: list[Tensor]) -> Tensor:
 class GradientSource:
     """Reads `.grad`. A host that keeps its gradients elsewhere overrides `read`.
 
+    Attributes:
+        skips_overflows: Whether the optimizer's step leaves out gradients that are not finite, and
+            lowers the loss scale.
+
     Example:
         >>> class MainGradients(GradientSource):
         ...     def read(self, parameter):
         ...         return getattr(parameter, "main_grad", None)
     """
 
+    skips_overflows = False
+
     def read(self, parameter: Tensor) -> Tensor | None:
         """Return the gradient itself, laid out like the parameter, and not a copy."""
         return parameter.grad
 
-    def loss_scale(self) -> Tensor | None:
-        """Return what the host multiplies the loss by, and undoes before `gradients_ready`."""
+    def weights(self, parameter: Tensor) -> Tensor:
+        """Return the values that the optimizer updates, such as a master copy in float32."""
+        return parameter
+
+    def are_final(self) -> bool:
+        """Return false while the host will add to the gradients. `gradients_ready` then waits."""
+        return True
+
+    def max_norm(self) -> float | None:
+        """Return the norm to which the optimizer's own step clips the gradients."""
         return None
+
+    def loss_scale(self) -> Tensor | None:
+        """Return what the host multiplies the loss by."""
+        return None
+
+    def carried_scale(self) -> float:
+        """Return what of the loss scale is still on what `read` gives, at `gradients_ready`."""
+        return 1.0
+
+    def unscale(self) -> None:
+        """Make `carried_scale` 1 for this update, for a callback that takes whole gradients."""
 
     def drop(self, parameters: Sequence[Tensor]) -> None:
         """Keep this step's gradients from the optimizer."""

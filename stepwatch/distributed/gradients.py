@@ -38,6 +38,7 @@ class GradientParts(Mapping[str, Tensor]):
     """
 
     def __init__(self, inventory: Inventory, reduced: dict[Tensor, Tensor]) -> None:
+        inventory.source.unscale()
         self._inventory, self._reduced = inventory, lay_out(inventory, reduced)
 
     def of(self, shards: Sequence[Shard]) -> list[Tensor | None]:

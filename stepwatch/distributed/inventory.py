@@ -177,4 +177,5 @@ class Inventory:
             if problem:
                 self._problems[name] = problem
         own = {(held.naming.name, held.scheme.owners is None): held for held in holdings}
-        self.shards = [Shard(held, positions[key], self.ranks.rank) for key, held in own.items()]
+        rank, read = self.ranks.rank, self.source.weights
+        self.shards = [Shard(held, positions[key], rank, read) for key, held in own.items()]

@@ -29,7 +29,11 @@ class Shard:
         simple: Whether the parameter's own tensor is exactly this part.
     """
 
-    def __init__(self, holding: Holding, position: Position, rank: int) -> None:
+    def __init__(
+        self, holding: Holding, position: Position, rank: int, weights: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._weights, self.shape = weights, holding.scheme.shape
+        self._start = holding.part.start if isinstance(holding.part, Flat) else None
         self.name, self.parameter = holding.naming.name, holding.parameter
         self.copies, self.counts = position.copies, rank == position.copies[0] and holding.size > 0
         self.size, self._window = holding.size, holding.window
@@ -54,6 +58,19 @@ class Shard:
         """Return this shard's values in the parameter, or in a tensor that is laid out like it."""
         values = local(tensor)
         return values if self._window is None else values.detach().reshape(-1)[self._window]
+
+    def weights(self) -> Tensor:
+        """Return this shard's weights, as the optimizer has them."""
+        weights = self._weights(self.parameter)
+        return weights if self.simple else self.own_part(weights)
+
+    def whole_rows(self, values: Tensor) -> Tensor:
+        """Of what `own_part` gave, return the entries of dimension 0 that it has all of."""
+        if self._start is None:
+            return values if values.ndim > 1 else values[:0]
+        width = math.prod(self.shape[1:])
+        values = values[-self._start % width :]
+        return values[: len(values) // width * width].view(-1, width)
 
     def pieces(self, values: Tensor, group: int) -> list[Piece]:
         if not self._cuts:

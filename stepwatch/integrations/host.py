@@ -18,6 +18,7 @@ from stepwatch.core.callback import Callback
 from stepwatch.core.progress import Phase, Plan
 from stepwatch.core.state import State
 from stepwatch.distributed.gradient_source import GradientSource
+from stepwatch.distributed.stand_in import StandInOptimizer
 from stepwatch.graphs.graph import graph_for
 from stepwatch.graphs.region import Region
 from stepwatch.graphs.step import GraphedStep
@@ -32,7 +33,7 @@ from stepwatch.run.shield import Shield
 from stepwatch.sinks.console import ConsoleSink
 from stepwatch.taps.graph_plan import GraphPlan
 
-__all__ = ["GradientSource", "Host", "Plan", "Position"]
+__all__ = ["GradientSource", "Host", "Plan", "Position", "StandInOptimizer"]
 
 Batch = TypeVar("Batch")
 
@@ -249,15 +250,25 @@ class Host:
         return self._running().loss.weigh_returned(loss, divisor)
 
     @contextmanager
-    def dividing(self, loss: Tensor, divisor: float) -> Iterator[None]:
-        """Go around a backward pass of `loss / divisor` that the user's code asks for."""
+    def dividing(self, loss: Tensor | None, divisor: float) -> Iterator[None]:
+        """Go around a backward pass of `loss / divisor` that the user's code asks for.
+
+        Args:
+            loss: `None` if it may not be the microbatch's mean loss.
+        """
         run = self._running()
         run.loss.host_divisor = divisor
         try:
             yield
         finally:
             run.loss.host_divisor = 1
-        run.results.supply_differentiated(loss)
+        if loss is not None and not self._infers_passes:
+            run.results.supply_differentiated(loss)
+
+    def gradients_moved(self) -> None:
+        """Say that the trainer has reduced or moved `.grad` after a backward pass."""
+        run = self._running()
+        run.tracker.resume(run.progress.stepped, after_backward=True)
 
     def gradients_ready(self, *, announced: bool = True, stepping: Optimizer | None = None) -> None:
         """Before each update's clipping.

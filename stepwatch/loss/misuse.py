@@ -67,6 +67,10 @@ CLIPS_ANOTHER_TURN = (
     "come from a weighted_loss and lack their final scale, so the norm would be wrong. Clip only "
     "the parameters of the optimizer that steps, or name all that do in sw.gradients_ready([...])."
 )
+CLIPS_TOO_EARLY = (
+    "In step {step}, gradients of a weighted_loss were clipped before the last backward pass had "
+    "given them their final scale. Leave the clipping to the engine."
+)
 SEEN_TOO_EARLY = (
     "In step {step}, on_gradients_ready was also given the gradients of an optimizer that then did "
     "not step on them, so what {callbacks} made of such calls includes them. To rule that out, "

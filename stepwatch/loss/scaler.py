@@ -110,6 +110,11 @@ class LossScaler:
         return out
 
     @property
+    def may_overflow(self) -> bool:
+        """Whether a loss scaler skips the steps whose gradients are not finite."""
+        return self._grad_scaler.enabled or self._inventory.source.skips_overflows
+
+    @property
     def has_one_factor(self) -> bool:
         """Whether `backward_factor` holds for all of the step's backward passes."""
         return not (self.by_share and (self.corrects or self._loss_scale() is not None))
@@ -206,6 +211,7 @@ class LossScaler:
         undivided, number = (
             (gradient * divisor, 1) if isinstance(divisor, Tensor) else (gradient, divisor)
         )
+        number *= self.host_divisor  # An engine under the trainer may divide once more.
         self._count_backward(call, undivided, number)
         if self.scaling is None:
             return gradient

@@ -249,6 +249,8 @@ class Clipping:
                 self._copies.clear()
 
     def _finish_gradients(self, norm: Tensor | None, own: list[Tensor]) -> None:
+        if not self._inventory.source.are_final():
+            raise RuntimeError(misuse.CLIPS_TOO_EARLY.format(step=self._progress.steps + 1))
         alone = self._ranks.size == 1
         if isinstance(norm, Tensor) and not (alone and self._norms):
             self._norms.append(norm)  # It was taken of the gradients as they are now.

@@ -230,6 +230,8 @@ class Run(Assembly):
             self.warn_once(misuse.STEP_OUTSIDE_EPOCH, topic=misuse.UNWATCHED)
         if self.progress.phase != "train" or not self.progress.microbatches:
             return
+        if not self.inventory.source.are_final():
+            return
         turns, named = self.tracker.turns, optimizers
         if turns.active and not named:
             named = turns.holders(parameters) if stepping is None else [stepping]

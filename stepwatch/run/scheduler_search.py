@@ -12,6 +12,7 @@ from stepwatch.compat.classes import wrap_in_subclasses
 from stepwatch.compat.modules import unwrap_optimizer
 from stepwatch.compat.schedulers import parts_of
 from stepwatch.core.progress import Progress
+from stepwatch.distributed.stand_in import real_optimizer
 
 
 class SchedulerSearch:
@@ -30,7 +31,7 @@ class SchedulerSearch:
             scheduler
             for optimizer in self._progress.optimizers
             for scheduler in self._known.values()
-            if unwrap_optimizer(vars(scheduler).get("optimizer")) is optimizer
+            if unwrap_optimizer(vars(scheduler).get("optimizer")) is real_optimizer(optimizer)
         ]
         held = {id(part) for scheduler in found for part in parts_of(scheduler)}
         return [scheduler for scheduler in found if id(scheduler) not in held]

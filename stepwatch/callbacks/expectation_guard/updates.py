@@ -12,6 +12,7 @@ from stepwatch.compat.ops import not_compiled
 from stepwatch.core.state import RunScoped, State
 from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.shard import Shard
+from stepwatch.distributed.stand_in import has_overflowed
 from stepwatch.metrics import NamedSums, StepAccumulator
 
 
@@ -61,6 +62,8 @@ class Updates(StepAccumulator, RunScoped):
     @not_compiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer not in self._state.optimizers or self._state.progress.dropped:
+            return
+        if has_overflowed(optimizer):
             return
         if optimizer in self._with_gradients or self._has_gradients(optimizer):
             # A scaler calls a fused optimizer even on an overflow, and leaves it this flag.

@@ -31,7 +31,7 @@ def excused(state: State, shards: list[Shard]) -> list[str]:
         for shard in shards
         if shard.name in resting
         or shard.name in targets
-        or not (shard.parameter.requires_grad and shard.parameter.numel())
+        or not (shard.parameter.requires_grad and all(shard.shape))
         or words_in(shard.name) & TEACHERS
         or _SPARE.search(shard.name)
         or (has_copies and id(shard.parameter) not in present)

@@ -1,5 +1,6 @@
 """The part of `not_updated` about parameters that no optimizer's step ever comes to."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import takewhile
@@ -78,7 +79,7 @@ class LeftOut:
         """Before the end, a step may be yet to come: after a long window, or in a later phase."""
         state = self._state
         is_due = at_end or (not self.stepped and self._microbatches >= _LONGEST_WINDOW)
-        has_skips = state.progress.skipped or (state.scaler and state.progress.steps)
+        has_skips = state.progress.skipped or (state.losses.may_overflow and state.progress.steps)
         if is_due and self._microbatches >= ENOUGH and (self.stepped or not has_skips):
             covered = {id(p) for optimizer in self.stepped for p in held_by(optimizer)}
             for optimizer in state.optimizers:
@@ -130,11 +131,13 @@ def _accused(state: State, frozen_at_first: Collection[int]) -> dict[str, list[N
     meant = [e for e in trainable if e.module.training and not words_in(e.name) & _FIXED]
     teachers = twins(model, lambda each: id(each.parameter) in held)
     meant = [each for each in meant if each.name not in teachers]
-    accused = {each.name for each in _forgotten(meant, list(held))}
+    shapes = {shard.name: shard.shape for shard in state.inventory.shards}  # ZeRO empties them.
+    sizes = {e.name: math.prod(shapes.get(e.name, e.parameter.shape)) for e in meant}
+    accused = {each.name for each in _forgotten(meant, list(held), sizes)}
     return {"unheld": [each for each in outside if each.name in accused]}
 
 
-def _forgotten(meant: list[Named], order: list[int]) -> list[Named]:
+def _forgotten(meant: list[Named], order: list[int], sizes: dict[str, int]) -> list[Named]:
     """Return the part of a model that the optimizers, whose ids are `order`, should have had."""
     held = set(order)
     # A container's own parameters come before its layers', wherever they are used.
@@ -142,8 +145,8 @@ def _forgotten(meant: list[Named], order: list[int]) -> list[Named]:
     lacking = {each.module for each in meant if id(each.parameter) not in held}
     if layers and lacking == {layers[-1].module}:
         return meant
-    share = sum(each.parameter.numel() for each in meant if id(each.parameter) in held)
-    if share < _SHARE * sum(each.parameter.numel() for each in meant):
+    share = sum(sizes[each.name] for each in meant if id(each.parameter) in held)
+    if share < _SHARE * sum(sizes[each.name] for each in meant):
         return []
     front = [*takewhile(lambda each: id(each.parameter) not in held, layers)]
     # A replaced embedding's old table lives on in the head that it was tied to.

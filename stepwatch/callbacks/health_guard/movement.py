@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepwatch.callbacks.health_guard.parameters import gradient_of, samples, shards_of, weight_of
+from stepwatch.callbacks.health_guard.parameters import gradient_of, samples, shards_of
 from stepwatch.core.state import State
+from stepwatch.distributed.stand_in import has_overflowed, real_optimizer
 
 
 class Counts(NamedTuple):
@@ -47,9 +48,9 @@ class Movement:
         self.updates, place = 0, state.optimizers.index(optimizer)
         groups = {(place, n): group for n, group in enumerate(optimizer.param_groups)}
         places = {id(p): at for at, group in groups.items() for p in group["params"]}
-        is_stock = type(optimizer).__module__.startswith("torch.optim")
+        is_stock = type(real_optimizer(optimizer)).__module__.startswith("torch.optim")
         self.labels = [
-            Label(s.name, places[id(s.parameter)], str(s.parameter.dtype)[6:], is_stock)
+            Label(s.name, places[id(s.parameter)], str(s.weights().dtype)[6:], is_stock)
             for s in self.shards
         ]
         self._first: Tensor | None = None
@@ -73,12 +74,14 @@ class Movement:
         # A scaler calls a fused optimizer even on an overflow, and leaves it this flag.
         if (overflow := getattr(self._optimizer, "found_inf", None)) is not None:
             pushed &= torch.as_tensor(overflow == 0).to(pushed.device)
-        self._pushed |= pushed
+        self._pushed_earlier, self._pushed = self._pushed, self._pushed | pushed
         self.updates += 1
 
     def after_update(self) -> None:
         before, self._before = self._before, None
-        if before is not None:
+        if before is not None and has_overflowed(self._optimizer):
+            self._pushed, self.updates = self._pushed_earlier, self.updates - 1
+        elif before is not None:
             self._stepped |= self._weights() != before
 
     def counts(self) -> Tensor:
@@ -91,4 +94,4 @@ class Movement:
         return torch.stack(flags, 1).sum(2)
 
     def _weights(self) -> Tensor:
-        return samples([weight_of(shard) for shard in self.shards], self._state.main_device)
+        return samples([shard.weights() for shard in self.shards], self._state.main_device)

@@ -77,10 +77,6 @@ def shards_of(state: State, optimizer: Optimizer) -> list[Shard]:
     return [shard for shard in state.inventory.shards if id(shard.parameter) in held]
 
 
-def weight_of(shard: Shard) -> Tensor:
-    return shard.parameter if shard.simple else shard.own_part(shard.parameter)
-
-
 def gradient_of(state: State, shard: Shard) -> Tensor | None:
     """Unlike `state.gradients`, this takes no collective, however the gradient is laid out."""
     gradient: Tensor | None = state.inventory.gradient_of(shard.parameter)

@@ -231,7 +231,7 @@ class NonFiniteGuard(Callback):
         else:
             outcome, tally = self._count(worst), self._tally
         row: Row = {"skipped_steps": tally.skipped} if self._may_drop else {}
-        if state.scaler is not None:
+        if state.losses.may_overflow:
             row["overflows"] = tally.overflows
         if outcome:
             row["found"] = 1
@@ -260,7 +260,7 @@ class NonFiniteGuard(Callback):
             if tally.overflows_in_a_row <= self._max_overflows:
                 return None
             return (
-                f"The GradScaler has now skipped {tally.overflows_in_a_row} steps in a row "
+                f"The loss scaler has now skipped {tally.overflows_in_a_row} steps in a row "
                 f"(max_overflows={self._max_overflows}), so a lower scale is not the cure."
             )
         if not self._each_step:

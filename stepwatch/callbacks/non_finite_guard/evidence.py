@@ -69,6 +69,9 @@ class Evidence(StepAccumulator, RunScoped):
         state, own = self._state, self._own
         summary = state.summarize_gradients(COLUMN, as_stored=True)
         self._kernel.merge_into(self._rows, summary.rows, summary.groups(self._slots()))
+        if state.inventory.source.skips_overflows:
+            torch.sum(self._counts, 0, out=own[GRADIENTS])
+            return
         if state.scaler is None:
             torch.sum(self._counts_twice, 1, out=self._found)
             return

@@ -66,7 +66,7 @@ class Weights(RunScoped):
 
     def _values(self) -> Iterator[tuple[Shard, Tensor]]:
         for shard in self._state.inventory.shards:
-            parameter = shard.parameter
+            parameter = self._state.inventory.source.weights(shard.parameter)
             if not (nn.parameter.is_lazy(parameter) or parameter.is_meta or is_freed(parameter)):
                 values = stored_values(shard.own_part(parameter))
                 if values.dtype.itemsize > 1:  # Quantized and float8 weights lack these operations.

@@ -100,12 +100,14 @@ class ParameterWatcher(RunScoped):
         return merged.compute()
 
     def _values(self, shards: list[tuple[Shard, int]]) -> Held:
-        parts = [local(shard.parameter) for shard, _ in shards]
+        read = self._inventory.source.weights
+        held = [(s, g, read(s.parameter)) for s, g in shards]
+        parts = [local(weights) for _, _, weights in held]
         require_memory(parts, lambda index: f"The parameter {shards[index][0].name}")
         if self._inventory.simple:
-            return [(s, g, s.parameter) for s, g in shards]
+            return held
         reduced = self._inventory.reduced_parameters()
-        return [(s, g, s.own_part(reduced.get(s.parameter, s.parameter))) for s, g in shards]
+        return [(s, g, s.own_part(reduced.get(s.parameter, weights))) for s, g, weights in held]
 
     def _in_memory(self, held: Held) -> Held:
         if names := [shard.name for shard, _, values in held if values.is_meta]:
@@ -206,7 +208,7 @@ class ParameterWatcher(RunScoped):
                 key=lambda e: e[0].name,
             )
             tensors = [
-                found[s].to_dense() if s in found else torch.zeros_like(s.own_part(s.parameter))
+                found[s].to_dense() if s in found else torch.zeros_like(s.weights())
                 for s, _ in shared
             ]
             pairs = zip(shared, spreads(tensors, process_group, self._state.device), strict=True)

@@ -35,6 +35,14 @@ def clear_rows(rows: Tensor) -> Tensor:
     return rows
 
 
+def divide_rows(rows: Tensor, divisor: float) -> None:
+    """Make a summary with no moments that of the values over a positive number."""
+    squares = SUMS.index("square_sum")
+    rows[:, SUMS.index("sum") : squares].div_(divisor)
+    rows[:, squares].div_(divisor**2)
+    rows[:, len(SUMS) : COLUMNS].div_(divisor)
+
+
 def join_rows(rows: Tensor) -> Tensor:
     """Merge the rows of a summary into a summary of one row."""
     if len(rows) == 1:

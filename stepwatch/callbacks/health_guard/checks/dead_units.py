@@ -11,6 +11,7 @@ from stepwatch.callbacks.health_guard.calls import Calls
 from stepwatch.callbacks.health_guard.check import EARLY_STEPS, Check, Verdict
 from stepwatch.callbacks.health_guard.dead_layers import NEARLY_ALL, Seen, causes
 from stepwatch.callbacks.health_guard.evidence import Facts
+from stepwatch.callbacks.health_guard.parameters import gradient_of
 from stepwatch.callbacks.health_guard.units import (
     ROWS,
     Layer,
@@ -22,6 +23,7 @@ from stepwatch.callbacks.health_guard.units import (
 )
 from stepwatch.core.errors import listed
 from stepwatch.core.progress import TOTAL
+from stepwatch.distributed.shard import Shard
 
 _STAY = 10  # Probes in a row. Layers that begin at zero come alive within a few.
 _YOUNG, _YOUNG_EVERY = 48, 4  # A run's first steps are probed more often, for short jobs.
@@ -77,11 +79,17 @@ class DeadUnits(Check):
         if not self.probes(state.step):
             return
         self._calls.stop()
-        parts: Any = state.gradients
+        # Zeros are the same under a loss scale, which it would take a copy to remove.
+        parts: Any = None if state.inventory.source.carried_scale() != 1 else state.gradients
+
+        def values_of(shard: Shard) -> Tensor | None:
+            return gradient_of(state, shard) if parts is None else parts.of([shard])[0]
+
         for place, (_, _, weight, bias, *_) in enumerate(self._layers):
             if weight.counts and state.inventory.trained(weight):
-                (rows,), (offsets,) = parts.of([weight]), parts.of([bias]) if bias else [None]
-                if rows is not None and rows.ndim > 1 and rows.device == self._live.device:
+                values, offsets = values_of(weight), bias and values_of(bias)
+                rows = None if values is None else weight.whole_rows(values)
+                if rows is not None and len(rows) and rows.device == self._live.device:
                     count = mark_live_rows(rows, offsets, self._live[place])
                     self._rows[place] = count, offsets is not None
 
@@ -137,6 +145,6 @@ class DeadUnits(Check):
         sizes = [rows.get(place, (0, 0)) for place in range(len(labels))]
         self.note("rows", torch.stack(counts, dim=1), labels)
         self.note("counts", sizes, [layer.name for layer in self._layers])
-        if self._in_half and state.scaler is None:
+        if self._in_half and not state.losses.may_overflow:
             self.note("half", 1)
         self._live.fill_(True)

@@ -18,7 +18,6 @@ from stepwatch.callbacks.health_guard.parameters import (
     magnitudes,
     shards_of,
     some,
-    weight_of,
 )
 from stepwatch.core.progress import TOTAL, Event
 from stepwatch.distributed.shard import Shard
@@ -168,7 +167,9 @@ class NoGradient(Check):
     def _note_excuses(self, shards: list[Shard]) -> None:
         state = self.state
         names = [shard.name for shard in shards]
-        self.note("weight", magnitudes([*map(weight_of, shards)], state.main_device), names, "max")
+        self.note(
+            "weight", magnitudes([*map(Shard.weights, shards)], state.main_device), names, "max"
+        )
         excused = idle_parts.excused(state, shards)
         self.note("excused", [1] * len(excused), excused)
 

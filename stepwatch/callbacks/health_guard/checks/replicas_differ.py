@@ -8,7 +8,7 @@ import torch
 
 from stepwatch.callbacks.health_guard.check import Check, Verdict
 from stepwatch.callbacks.health_guard.evidence import Facts
-from stepwatch.callbacks.health_guard.parameters import ENOUGH, SHORT_RUN, samples, some, weight_of
+from stepwatch.callbacks.health_guard.parameters import ENOUGH, SHORT_RUN, samples, some
 from stepwatch.compat.distributed import is_dtensor
 from stepwatch.compat.tensors import widen
 from stepwatch.distributed.collectives import is_partial
@@ -83,7 +83,7 @@ class ReplicasDiffer(Check):
         if any(hasattr(optimizer, "averager") for optimizer in state.optimizers):
             self.switch_off("Under local SGD the replicas are meant to differ.")
         elif shards := self._replicated():
-            values = widen(samples([weight_of(shard) for shard in shards], state.main_device))
+            values = widen(samples([shard.weights() for shard in shards], state.main_device))
             # Any uneven factors will do. Random ones would draw on the script's generator.
             factors = (
                 torch.arange(1, values.size(1) + 1, device=values.device).square().double().cos()

@@ -43,6 +43,7 @@ class ActivationLayout:
         # What is observed inside a module is observed inside those around it too.
         modules = [module] if source in SOURCES else [module, *enclosing(module)]
         layout = declared(inventory.layouts, *(f"{source}:{each}" for each in modules))
+        layout = layout or inventory.activations.get(f"{source}:{module}")
         self._declared, self._alone = layout, inventory.ranks.size == 1
         self._salt = zlib.crc32(f"{module}/{inventory.ranks.rank}".encode()) << 30
         # Whether this rank counts all of a plain tensor.

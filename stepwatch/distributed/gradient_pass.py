@@ -171,7 +171,7 @@ class _Listing:
         self._counted = cache(partial(_of_known_layout, inventory, counted))
         self._owners: dict[tuple[bool, ...], Owners] = {}
         self._all = Owners(tuple(self._shards), self._counted)
-        self._whole = all(s.is_whole for s in shards) and not any(
+        self._whole = all(s.has_all_of_gradient for s in shards) and not any(
             parameter.is_complex() for parameter in self._parameters
         )
         source = inventory.source

@@ -1,6 +1,6 @@
 """Where a host keeps its gradients, and how they are scaled in place."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import cast
 
 import torch
@@ -40,6 +40,10 @@ class GradientSource:
     Attributes:
         skips_overflows: Whether the optimizer's step leaves out gradients that are not finite, and
             lowers the loss scale.
+        is_exact: Whether the host makes the joined batch's gradient by itself, so that none is
+            to be corrected.
+        weighed_injections: The names of the autograd functions that inject a loss of their own,
+            and that the host gives the weight of the microbatch.
 
     Example:
         >>> class MainGradients(GradientSource):
@@ -48,9 +52,11 @@ class GradientSource:
     """
 
     skips_overflows = False
+    is_exact = False
+    weighed_injections: Collection[str] = ()
 
     def read(self, parameter: Tensor) -> Tensor | None:
-        """Return the gradient itself, laid out like the parameter, and not a copy."""
+        """Return the gradient itself, not a copy, laid out like the parameter or as its run."""
         return parameter.grad
 
     def weights(self, parameter: Tensor) -> Tensor:

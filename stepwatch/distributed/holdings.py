@@ -1,7 +1,7 @@
 """What part of which logical tensor each of this rank's parameters is."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
 from operator import itemgetter
@@ -16,6 +16,7 @@ from stepwatch.compat.modules import own_parameters
 from stepwatch.compat.trees import local
 from stepwatch.distributed.declarations import Layouts, declared
 from stepwatch.distributed.names import NamedModule, join, named_modules
+from stepwatch.distributed.partition import Portion
 from stepwatch.distributed.ranks import canonical, digest
 from stepwatch.distributed.schemes import Along, Flat, Scheme, Split
 from stepwatch.distributed.teams import Team
@@ -42,20 +43,32 @@ class Naming(NamedTuple):
     tied: bool = False
 
 
+class Block(NamedTuple):
+    """One of `parts` along `dim`, in each of `stride` blocks, and perhaps only a run of it."""
+
+    dim: int
+    position: int
+    parts: int
+    stride: int
+    run: Flat | None
+
+
 class Holding(NamedTuple):
     """A part of a tensor. Its values are `parameter`, or the `window` of that, flattened.
 
     Attributes:
         part: Which part this very rank has. Only `naming` and `scheme` go to the others.
         size: How many elements that is.
+        trimmed: Whether the host's gradient has only the `window`.
     """
 
     naming: Naming
     scheme: Scheme
-    part: Splits | Flat | Along | None
+    part: Splits | Flat | Along | Block | None
     size: int
     parameter: Tensor
     window: slice | None = None
+    trimmed: bool = False
 
 
 def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -74,7 +87,11 @@ def splits_of(tensor: Any) -> Splits:
 
 
 def find_holdings(
-    modules: Sequence[NamedModule], optimizers: Sequence[Optimizer], layouts: Layouts, rank: int
+    modules: Sequence[NamedModule],
+    optimizers: Sequence[Optimizer],
+    layouts: Layouts,
+    portions: Mapping[Tensor, Portion],
+    rank: int,
 ) -> list[Holding]:
     for module in (module for entry in modules for module in entry.with_wrappers):
         if compat.is_fsdp2(module):
@@ -89,8 +106,11 @@ def find_holdings(
             if not (known and name.startswith("optimizer.")):
                 known.append(name)
     for parameter, names in aliases.items():
-        if not compat.is_dtensor(parameter) or parameter.device_mesh.get_coordinate() is not None:  # type: ignore[attr-defined]
-            holdings.append(_holding(parameter, names, declared(layouts, *names), team_in))
+        layout = declared(layouts, *names)
+        if parameter in portions:
+            holdings.append(_portioned(parameter, names, portions[parameter], layout, team_in))
+        elif not compat.is_dtensor(parameter) or parameter.device_mesh.get_coordinate() is not None:  # type: ignore[attr-defined]
+            holdings.append(_holding(parameter, names, layout, team_in))
     return holdings
 
 
@@ -137,6 +157,27 @@ def _holding(parameter: Any, names: list[str], layout: Layout | None, team_in: T
     naming = Naming(name, tuple(names), name.startswith("optimizer."))
     told = _identified(naming, Scheme(shape, rule), layout, mesh, team_in)
     return Holding(*told, part, size, parameter, window)
+
+
+def _portioned(
+    parameter: Tensor, names: list[str], portion: Portion, layout: Layout | None, team_in: TeamIn
+) -> Holding:
+    group, dim, stride, window, run_group, name, tied = portion
+    if layout is not None:
+        raise ValueError(f"layouts: the host says how {names[0]} is split. Narrow the glob.")
+    naming = Naming(name, (name,), tied, tied) if name else Naming(names[0], tuple(names))
+    shape, size, run = list(parameter.shape), parameter.numel(), None
+    if window is not None:
+        run = Flat(window.start, size := window.stop - window.start)
+    part: Flat | Block | None = run
+    if group is not None:
+        shape[dim] *= group.size()
+        part = Block(dim % len(shape), group.rank(), group.size(), stride, run)
+    axes = tuple(axis for each in (group, run_group) for axis in team_in(each).axes)
+    scheme = Scheme(tuple(shape), Split(axes, (dim, stride)) if axes else None)
+    if tied and run is not None:  # The other stage has cut it elsewhere, so this is no copy of any.
+        scheme, size = Scheme(tuple(shape), None, owners=team_in(None)), 0
+    return Holding(naming, scheme, part, size, parameter, window, trimmed=window is not None)
 
 
 def _split_of(tensor: Any, splits: Splits, team: Team) -> Split:

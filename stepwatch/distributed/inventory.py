@@ -15,7 +15,8 @@ from stepwatch.distributed.collectives import is_partial, without_partials
 from stepwatch.distributed.declarations import check_declarations, singled_out
 from stepwatch.distributed.gradient_source import GradientSource
 from stepwatch.distributed.holdings import Holding, find_holdings, held_by
-from stepwatch.distributed.names import named_modules
+from stepwatch.distributed.names import NamedModule
+from stepwatch.distributed.partition import Partition, modules_of
 from stepwatch.distributed.ranks import Ranks
 from stepwatch.distributed.schemes import Resolver, Scheme
 from stepwatch.distributed.shard import Shard
@@ -43,6 +44,7 @@ class Inventory:
         simple: Whether each shard is all of its parameter's own tensor.
         topology: Which ranks see the same batch.
         flattened: Whether FSDP1 manages any parameter.
+        activations: The host's layouts, which hold where `layouts` has none.
         singled_out: The modules that `layouts` names for their activations.
     """
 
@@ -52,17 +54,25 @@ class Inventory:
     layouts: Mapping[str, Layout]
     _data_group: dist.ProcessGroup | None
     source: GradientSource
+    _partition: Partition | None
     _cleanup: ExitStack
 
     def __post_init__(self) -> None:
         self.gradient_of = self.source.read
         self._groups: dict[tuple[int, ...], Any] = {}
+        partition = self._partition or Partition(self._model, {})
+        self._portions, self.activations = partition.parameters, partition.activations
+        self._data_group = self._data_group or partition.data_parallel_group
+
+    def walk(self) -> Sequence[NamedModule]:
+        """Return this rank's modules as they are now."""
+        return modules_of(self._model, self._partition)
 
     def survey(self, settings: Iterable[str] = ()) -> None:
         """Find out who holds what, and require equal `settings`. All ranks must ask."""
         rank, layouts = self.ranks.rank, self.layouts
-        self.modules = modules = list(named_modules(self._model))
-        holdings = find_holdings(modules, self._optimizers, layouts, rank)
+        self.modules = modules = self.walk()
+        holdings = find_holdings(modules, self._optimizers, layouts, self._portions, rank)
         variants, self.classes = survey(self.ranks, modules, holdings, settings)
         data_ranks = wrapper_ranks(modules, self._data_group, self.ranks.size)
         self.topology = infer_topology(rank, variants, holdings, data_ranks)

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from stepwatch.compat.distributed import is_dtensor, split_like
 from stepwatch.compat.trees import local
-from stepwatch.distributed.holdings import Holding
+from stepwatch.distributed.holdings import Block, Holding
 from stepwatch.distributed.schemes import Along, Flat, Position, Shape
 from stepwatch.metrics.pieces import Piece, Place, as_real
 
@@ -26,6 +27,7 @@ class Shard:
         counts: Whether this rank is the one of them whose values go into statistics.
         size: How many elements it has.
         is_whole: Whether it is all that this rank has of its parameter.
+        has_all_of_gradient: Whether it has all that the gradient source gives for its parameter.
         simple: Whether the parameter's own tensor is exactly this part.
     """
 
@@ -38,6 +40,7 @@ class Shard:
         self.copies, self.counts = position.copies, rank == position.copies[0] and holding.size > 0
         self.size, self._window = holding.size, holding.window
         self.is_whole = holding.window is None
+        self.has_all_of_gradient = self.is_whole or holding.trimmed
         self.simple = self.is_whole and not is_dtensor(holding.parameter)
         identity, part, shape = (self.name, position.owner), holding.part, holding.scheme.shape
         salt = (zlib.crc32(self.name.encode()) + (position.owner or 0)) << 30
@@ -50,14 +53,22 @@ class Shard:
             block = part.dim, position.offset, shape[part.dim]
             indices = partial(_indices_along, position.shape, *block)
             self.place = _place_of_block(identity, position.shape, parts, indices, salt)
+        elif isinstance(part, Block):
+            parts = [(part.position,) if dim == part.dim else () for dim in range(len(shape))]
+            indices = partial(_indices_of_block, shape, part)
+            self.place = _place_of_block(identity, shape, parts, indices, salt)
+            self._cuts = list(_cut_block(identity, holding.parameter.shape, part, self.place))
         elif part is not None:
             indices = partial(_indices_of_dtensor, holding.parameter)
             self.place = _place_of_block(identity, shape, part, indices, salt)
 
     def own_part(self, tensor: Tensor) -> Tensor:
-        """Return this shard's values in the parameter, or in a tensor that is laid out like it."""
-        values = local(tensor)
-        return values if self._window is None else values.detach().reshape(-1)[self._window]
+        """Return this shard's values in the parameter, its gradient, or a tensor like those."""
+        values, window = local(tensor), self._window
+        if window is None:
+            return values
+        values = values.detach().reshape(-1)
+        return values if len(values) == window.stop - window.start else values[window]
 
     def weights(self) -> Tensor:
         """Return this shard's weights, as the optimizer has them."""
@@ -112,6 +123,13 @@ def _indices_along(shape: tuple[int, ...], dim: int, offset: int, size: int) -> 
     return indices
 
 
+def _indices_of_block(shape: Shape, block: Block) -> list[Tensor]:
+    indices = [torch.arange(full, device="cpu") for full in shape]
+    by_part = indices[block.dim].view(block.stride, block.parts, -1)
+    indices[block.dim] = by_part[:, block.position].flatten()
+    return indices
+
+
 def _indices_of_dtensor(tensor: Any) -> list[Tensor]:
     """Split index vectors exactly as the placements split the tensor."""
     whole = [torch.arange(n, device="cpu").view([1] * d + [n]) for d, n in enumerate(tensor.shape)]
@@ -138,3 +156,25 @@ def _cut_flat(
         )
         yield slice(position - start, position - start + length), rows or 1, place
         position += length
+
+
+def _cut_block(
+    identity: Hashable, shape: Shape, block: Block, whole: Place
+) -> Iterator[tuple[slice, int, Place]]:
+    """Cut a run of a block that has `shape`. The other blocks are cut at the same elements."""
+    if block.run is None:
+        return
+    for span, rows, place in _cut_flat((identity, block.position), shape, block.run, whole.salt):
+        row = (block.run.start + span.start) // shape[-1]
+        positions = partial(_positions_in_block, whole.positions, row, place.first_column)
+        if block.dim == len(shape) - 1:
+            yield span, rows, replace(place, rows=(identity, row, rows), positions=positions)
+        else:
+            yield span, rows, replace(place, columns=identity, positions=positions)
+
+
+def _positions_in_block(
+    of_block: Any, row: int, column: int, values: Tensor
+) -> tuple[Tensor, Tensor]:
+    (rows, columns), (height, width) = of_block(values), values.shape
+    return rows[row : row + height], columns[column : column + width]

@@ -33,7 +33,10 @@ def class_name(kind: type) -> str:
 
 
 def survey(
-    ranks: RankGroup, modules: list[NamedModule], holdings: list[Holding], settings: Iterable[str]
+    ranks: RankGroup,
+    modules: Sequence[NamedModule],
+    holdings: list[Holding],
+    settings: Iterable[str],
 ) -> tuple[list[Variant], Classes]:
     """Return what the ranks hold, and the classes of all ranks' modules."""
     require_agreement(ranks, settings, _PURPOSE)

@@ -18,6 +18,7 @@ from stepwatch.core.callback import Callback
 from stepwatch.core.progress import Phase, Plan
 from stepwatch.core.state import State
 from stepwatch.distributed.gradient_source import GradientSource
+from stepwatch.distributed.partition import Partition, Portion
 from stepwatch.distributed.stand_in import StandInOptimizer
 from stepwatch.graphs.graph import graph_for
 from stepwatch.graphs.region import Region
@@ -33,7 +34,7 @@ from stepwatch.run.shield import Shield
 from stepwatch.sinks.console import ConsoleSink
 from stepwatch.taps.graph_plan import GraphPlan
 
-__all__ = ["GradientSource", "Host", "Plan", "Position", "StandInOptimizer"]
+__all__ = ["GradientSource", "Host", "Partition", "Plan", "Portion", "Position", "StandInOptimizer"]
 
 Batch = TypeVar("Batch")
 
@@ -144,6 +145,7 @@ class Host:
         training: bool | None = None,
         scaler: GradScaler | None = None,
         gradients: GradientSource | None = None,
+        partition: Partition | None = None,
         device: torch.device | None = None,
         world_size: int | None = None,
         loggers: Sequence[Sink] = (),
@@ -155,6 +157,7 @@ class Host:
         Args:
             model: With its wrappers.
             training: By default, whether there is an optimizer.
+            partition: This rank's part of a model that the trainer has split by its own means.
             world_size: By the trainer's count. It must be 1, or that of the process group.
             loggers: The sinks, unless the user has given some.
             mirrors: Sinks that get the rows in any case.
@@ -167,7 +170,7 @@ class Host:
         sinks = (loggers or [ConsoleSink()]) if self._sinks is None else self._sinks
         own, source = list(map(unwrap_optimizer, optimizers)), gradients or GradientSource()
         setup = Setup(model, own, scaler, device, training, distributed, [*sinks, *mirrors], source)
-        setup.inferred = self._infers_passes
+        setup.inferred, setup.partition = self._infers_passes, partition
         saved = self._state_to_start_from(position, training=training)
         self._loaded = self._last_state = None
         self._run = Run(self._settings, setup)

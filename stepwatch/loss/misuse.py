@@ -24,6 +24,10 @@ NO_MICROBATCH_LOSS = (
     "weighted_loss only divides and the gradient is not that of the joined batch. Add "
     "sw.MicrobatchLoss() to the callbacks."
 )
+EXACT_BY_ITSELF = (
+    "MicrobatchLoss(scaling='microbatch') averages the microbatches' means, but the trainer is set "
+    "to weigh each token alike, as by calculate_per_token_loss. Change one of the two."
+)
 NO_GRADIENTS = (
     "A weighted_loss went through a backward pass, but at the step no parameter has a .grad to "
     "correct. Call zero_grad() after the optimizer's step. A framework that keeps gradients in "

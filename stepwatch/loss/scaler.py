@@ -86,7 +86,9 @@ class LossScaler:
     def weigh(self, scaling: Scaling) -> None:
         """From now on, give each step the gradient of the joined batch, or leave it the host's."""
         self.logged = True
-        if scaling == "host":
+        if scaling == "microbatch" and self._inventory.source.is_exact:
+            raise ValueError(misuse.EXACT_BY_ITSELF)
+        if scaling == "host" or self._inventory.source.is_exact:
             return
         self.scaling = scaling
         self.outside_terms.watch(self._cleanup)
@@ -157,9 +159,11 @@ class LossScaler:
         self._calls_in_returned = 0
         return _Returned.apply(mean, self._returned, divisor, self)
 
-    def count_as(self, loss: Tensor, total: Tensor, weight: Tensor) -> None:
+    def count_as(self, loss: Tensor, total: Tensor, weight: Tensor | float) -> None:
         """Count a backward pass through a host's own loss as one through `total / weight`."""
-        call = Call(self.ledger, scalar(total), scalar(weight))
+        call = Call(
+            self.ledger, scalar(total), scalar(weight) if torch.is_tensor(weight) else weight
+        )
         loss.register_hook(
             lambda seed: self._count_backward(call, seed) if self._trains() else None
         )
@@ -182,7 +186,7 @@ class LossScaler:
         return microbatch is not None and microbatch.marks > 0 and self._returned is None
 
     def _warn_of_injection(self, function: str) -> None:
-        if self.corrects:
+        if self.corrects and function not in self._inventory.source.weighed_injections:
             self._warn(misuse.INJECTED.format(function=function))
 
     def through_call(self, call: Call, gradient: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class Assembly(StepEvents):
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self.settings, self.setup = settings, setup
         self.callbacks = Callbacks(settings.callbacks)
-        self.model = unwrapped(setup.model)
+        self.model = setup.partition.model if setup.partition else unwrapped(setup.model)
         self.main_device = main_device(setup.model, setup.device)
         self.device = wide_device(self.main_device)
         self.progress = Progress(setup.optimizers, training=setup.training)
@@ -83,7 +83,7 @@ class Assembly(StepEvents):
         progress, capture, cleanup, ranks = self.progress, self.capture, self.cleanup, self.ranks
         active.runs.append(self)
         cleanup.callback(active.runs.remove, self)
-        declared = settings.layouts, settings.data_parallel_group, setup.gradients
+        declared = settings.layouts, settings.data_parallel_group, setup.gradients, setup.partition
         inventory = Inventory(setup.model, setup.optimizers, ranks, *declared, cleanup)
         inventory.survey({*callbacks.settings(), f"report_every={settings.report_every}"})
         self.inventory, notify = inventory, self.dispatcher.notify

@@ -15,6 +15,7 @@ from stepwatch.compat.modules import takes_step_hooks
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import DEEPSPEED
 from stepwatch.distributed.gradient_source import GradientSource
+from stepwatch.distributed.partition import Partition
 from stepwatch.metrics.layouts import Layout
 from stepwatch.run.reports.reporter import Sink
 from stepwatch.run.shield import Shield
@@ -52,6 +53,7 @@ class Setup:
     sinks: Sequence[Sink] = field(default_factory=list)
     gradients: GradientSource = field(default_factory=GradientSource)
     inferred: bool = False
+    partition: Partition | None = None
 
 
 def refuse_unsupported(optimizer: Any) -> None:

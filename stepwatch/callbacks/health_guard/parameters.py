@@ -14,7 +14,7 @@ from stepwatch.core.errors import listed
 from stepwatch.core.state import State
 from stepwatch.distributed.gradient_source import stored_values
 from stepwatch.distributed.holdings import held_by
-from stepwatch.distributed.names import join, named_modules
+from stepwatch.distributed.names import join
 from stepwatch.distributed.shard import Shard
 from stepwatch.metrics.pieces import as_real
 
@@ -34,7 +34,7 @@ class Named(NamedTuple):
 
 def named_parameters(state: State) -> Iterator[Named]:
     """Walk the model as it is now, which may not be as it was at the start."""
-    for entry in named_modules(state.model):
+    for entry in state.inventory.walk():
         # `stepwatch run` has a module of its own for the optimizers' tensors that the model lacks.
         if type(entry.module).__module__.startswith("stepwatch.cli"):
             continue

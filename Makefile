@@ -7,7 +7,7 @@ FLOORS_VENV ?= .venv-floors
 FLOORS_TESTS ?= tests/conformance tests/examples tests/cli tests/integrations \
 	tests/run/test_clipping.py tests/run/test_clipping_ranks.py tests/run/test_turns.py \
 	tests/graphs/test_compile.py tests/graphs/test_partitions.py \
-	--ignore tests/integrations/test_megatron.py --ignore tests/integrations/test_trl.py
+	--ignore tests/integrations/megatron --ignore tests/integrations/test_trl.py
 # The parts of `make gpu` that run side by side. What they ignore needs a host or an extra.
 GPU_TESTS_training := tests/gpu
 GPU_TESTS_graphs := tests/graphs --ignore=tests/graphs/test_compile.py
@@ -66,7 +66,7 @@ $(VENV)/dev.installed: $(VENV)/torch.installed pyproject.toml
 	$(INSTALL) --editable ".[dev]"
 	touch $@
 
-# Each generation of Megatron's config, side by side. The tests need nothing else of it.
+# Megatron's versions, side by side. On a CPU it needs none of its dependencies but torch and triton.
 $(VENV)/megatron/%: | $(VENV)/torch.installed
 	$(INSTALL) --no-deps --ignore-requires-python --target $@ megatron-core==$*
 

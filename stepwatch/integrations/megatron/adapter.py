@@ -14,7 +14,7 @@ from stepwatch.integrations.megatron.gradients import MainGradients
 from stepwatch.integrations.megatron.graph_settings import graph_plan
 from stepwatch.integrations.megatron.loss import Loss
 from stepwatch.integrations.megatron.optimizer import stand_in_for
-from stepwatch.integrations.megatron.partition import joined, partition_of
+from stepwatch.integrations.megatron.partition import Chunks, partition_of
 from stepwatch.integrations.megatron.support import check_settings, checked_chunks, optimizers_in
 
 Function = Callable[..., Any]
@@ -76,7 +76,7 @@ class MegatronAdapter(Adapter):
         self._gradients = MainGradients(self._chunks, partition.parameters)
         self._stand_in, self._forwarded = stand_in_for(self._links), False
         self._state = self._host.start(
-            joined(self._chunks), [self._stand_in], gradients=self._gradients, partition=partition
+            Chunks(self._chunks), [self._stand_in], gradients=self._gradients, partition=partition
         )
         try:
             self._loss = Loss(self._host, self._state, self._config)
@@ -123,6 +123,15 @@ class MegatronAdapter(Adapter):
         self._begin_item()
         yield
         self._host.end_pass("eval")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Report, and return the state of all ranks. During a run, every rank must call it."""
+        if not self._host.running or self._forwarded or self._state.phase != "train":
+            return super().state_dict()
+        self._host.cancel_microbatch()  # Or the next step would seem to have begun.
+        state_dict = super().state_dict()
+        self._begin_item()
+        return state_dict
 
     def _listen(self) -> None:
         listen = functools.partial(wrap_method, self._state.cleanup)

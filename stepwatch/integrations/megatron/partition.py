@@ -17,7 +17,7 @@ _HEAD, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 
 
 class Chunks(nn.ModuleList):
-    """Several chunks as one module, which is in the mode that they are in."""
+    """Chunks as one module, which is in the mode that they are in."""
 
     @property
     def training(self) -> bool:
@@ -28,10 +28,6 @@ class Chunks(nn.ModuleList):
         """`train()` and `eval()` reach the chunks themselves."""
 
 
-def joined(chunks: list[Any]) -> nn.Module:
-    return chunks[0] if len(chunks) == 1 else Chunks(chunks)
-
-
 def partition_of(chunks: list[Any], links: list[Any]) -> Partition:
     models, first = list(map(_bare, chunks)), chunks[0]
     modules = _whole_model(models, first.config.pipeline_model_parallel_size > 1)
@@ -40,7 +36,8 @@ def partition_of(chunks: list[Any], links: list[Any]) -> Partition:
     }
     portions = dict(_portions(modules, runs, first.tp_group))
     activations = activation_layouts(modules, first.config, first.tp_group)
-    return Partition(joined(models), modules, portions, activations, first.dp_cp_group)
+    model = models[0] if len(models) == 1 else Chunks(models)
+    return Partition(model, modules, portions, activations, first.dp_cp_group)
 
 
 def _bare(chunk: Any) -> nn.Module:

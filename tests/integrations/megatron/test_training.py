@@ -80,8 +80,23 @@ def train(name, job, first, last):
     return sink.rows, norms, training.errors(last), [str(each.message) for each in caught]
 
 
+def sampled_medians(**split):
+    """The tensors are larger than the sample, whose elements are chosen by their positions."""
+    torch.manual_seed(0)
+    config = {"num_layers": 1, "hidden_size": 64, "ffn_hidden_size": 1100}
+    training, sink = Training(Job(**split, config=config | GATED)), sw.MemorySink()
+    stats = sw.TensorStats("param", "median", match="*linear_fc?.weight", by="tensor", every=1)
+    options = {"model": training.chunks, "optimizer": training.optimizer, "sinks": [sink]}
+    with MegatronAdapter([stats], **options) as adapter:
+        training.step(adapter.forward_step(forward_step), 1)
+    assert len(sink.rows[0]) == 4
+    return sink.rows[0]
+
+
 def train_all(rank, version, jobs, weights):
     install(version)
+    if version == "0.19.2":
+        assert sampled_medians() == sampled_medians(tensor=2, sharded=True)
     return {name: train(name, job, *weights[name]) for name, job in jobs.items()}
 
 

@@ -21,7 +21,7 @@ demo: $(VENV)/demo.installed
 test: $(VENV)/dev.installed $(MEGATRON_VERSIONS:%=$(VENV)/megatron/%)
 	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
-bench: $(VENV)/dev.installed
+bench: $(VENV)/dev.installed $(VENV)/megatron/0.19.2
 	$(BIN)/python -m benchmarks
 
 # It installs nothing. The table is printed last and in one piece, whatever the tests say.

@@ -21,6 +21,7 @@ ROWS = {
     "step": "step",
     "watch": "watch",
     "health": "health",
+    "megatron": "megatron",
     "report": "report",
     "tensors": "scaling",
     "steps": "scaling",

@@ -105,7 +105,9 @@ def _portions(
 
 
 def _split(parameter: Any, group: Any) -> Portion:
-    return Portion(group, parameter.partition_dim, parameter.partition_stride)
+    """Mamba's parameters are split along their first dimension, and some do not say so."""
+    dim = max(0, getattr(parameter, "partition_dim", 0))
+    return Portion(group, dim, getattr(parameter, "partition_stride", 1))
 
 
 def _grouped_name(name: str, layer: Any, tensor_size: int) -> str:

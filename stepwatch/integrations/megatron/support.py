@@ -13,7 +13,6 @@ _FLAGS = (
     "mtp_num_layers",
     "overlap_moe_expert_parallel_comm",
     "hybrid_context_parallel",
-    "dynamic_context_parallel",
     "use_megatron_fsdp",
     "fp8_param_gather",
     "fp4_param_gather",

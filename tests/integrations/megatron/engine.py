@@ -40,6 +40,7 @@ class Job:
     sequence: bool = False
     sharded: bool = False
     tied: bool = True
+    positions: str = "learned_absolute"
     dtype: torch.dtype = torch.float32
     microbatches: int = 2
     config: dict = field(default_factory=dict)
@@ -116,6 +117,7 @@ def build_chunks(job, *, whole=False):
             pre_process=whole or parallel_state.is_pipeline_first_stage(**stage),
             post_process=whole or parallel_state.is_pipeline_last_stage(**stage),
             share_embeddings_and_output_weights=job.tied,
+            position_embedding_type=job.positions,
             vp_stage=None if whole else stage["vp_stage"],
         )
         chunks.append(Float16Module(config, chunk) if config.bf16 else chunk)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-
 import warnings
 from functools import partial
 from unittest import mock
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 import stepwatch as sw
+from examples import with_megatron
 from stepwatch.integrations.megatron import MegatronAdapter
 from tests.integrations.megatron.engine import Job, Training, forward_step, install
 from tests.support.ranks import on_ranks
@@ -67,10 +67,14 @@ def check_a_skipped_step_changes_nothing():
     for job in CHUNKS, SHARDED:
         expected = weights(train(job, steps=(1, 3))[0])
         guard = sw.NonFiniteGuard(action="skip")
-        training, adapter, rows = start(job, [sw.MicrobatchLoss(), sw.OptimizerStats(every=1), guard])
+        training, adapter, rows = start(
+            job, [sw.MicrobatchLoss(), sw.OptimizerStats(every=1), guard]
+        )
         with warnings.catch_warnings(action="ignore"), adapter:
             functions = forward_step, with_nan_on_rank_1, forward_step
-            results = [training.step(adapter.forward_step(f), n) for n, f in enumerate(functions, 1)]
+            results = [
+                training.step(adapter.forward_step(f), n) for n, f in enumerate(functions, 1)
+            ]
         assert [stepped for stepped, _ in results] == [True, False, True]
         assert torch.equal(weights(training), expected)
         assert column(rows, "nonfinite/skipped_steps") == [0, 1, 1]
@@ -162,6 +166,30 @@ def check_a_mean_loss_keeps_its_gradients():
     assert (rows[0]["grad/l2"], rows[0]["train/weight"]) == (pytest.approx(float(norm)), 2)
 
 
+def check_callbacks_get_the_buffers_themselves():
+    class Looks(sw.Callback):
+        def on_gradients_ready(self, state):
+            storages = {each.untyped_storage().data_ptr() for each in state.gradients.values()}
+            (buffer,) = state.wrapped_model[0].buffers
+            assert storages == {buffer.grad_data.untyped_storage().data_ptr()}
+            seen.append(sum(each.numel() for each in state.gradients.values()))
+
+    seen, counts = [], [None, None]
+    training, _ = train(SHARDED, [sw.MicrobatchLoss(), Looks()], steps=[1])
+    torch.distributed.all_gather_object(counts, seen[0])
+    assert all(counts) and sum(counts) == len(weights(training))
+
+
+def check_the_example_learns():
+    from megatron.core import parallel_state
+
+    parallel_state.destroy_model_parallel()
+    with_megatron.train([sink := sw.MemorySink()])
+    losses = column(sink.rows, "train/loss")
+    assert len(losses) == 10 and losses[-1] < losses[0] / 1.5
+    assert sink.rows[4]["grad/l2/decoder.layers.1"] > 0
+
+
 def check_the_graph_plan_is_the_configs():
     class Armed(sw.Callback):
         def on_train_step_end(self, state):
@@ -171,7 +199,9 @@ def check_the_graph_plan_is_the_configs():
     training, *_ = start(Job())
     training.config.cuda_graph_impl, sink = "transformer_engine", sw.MemorySink()
     engine = {"model": training.chunks, "optimizer": training.optimizer}
-    with MegatronAdapter([sw.MicrobatchLoss(), sw.GradientStats(), Armed()], **engine, sinks=[sink]) as adapter:
+    with MegatronAdapter(
+        [sw.MicrobatchLoss(), sw.GradientStats(), Armed()], **engine, sinks=[sink]
+    ) as adapter:
         training.config.cuda_graph_impl = "none"  # There is no GPU to capture on.
         training.step(adapter.forward_step(forward_step), 1)
     assert sink.rows[0] == expected | {"armed": 1}
@@ -185,7 +215,10 @@ def check_refusals_name_their_cause():
     (chunk,), optimizer = training.chunks, training.optimizer
 
     def refuses(error, message, callbacks=None, *, model=chunk, optimizer=optimizer):
-        with pytest.raises(error, match=message), MegatronAdapter(callbacks, model=model, optimizer=optimizer):
+        with (
+            pytest.raises(error, match=message),
+            MegatronAdapter(callbacks, model=model, optimizer=optimizer),
+        ):
             optimizer.step()
 
     refuses(TypeError, "not a GPTModel", model=chunk.module)
@@ -196,7 +229,11 @@ def check_refusals_name_their_cause():
         (chunk.config, {"mtp_num_layers": 1}, "mtp_num_layers=1"),
         (chunk.ddp_config, {"fp8_param_gather": True}, "fp8_param_gather=True"),
         (optimizer.config, {"optimizer_cpu_offload": True}, "optimizer_cpu_offload=True"),
-        (chunk.config, {"num_moe_experts": 2, "moe_z_loss_coeff": 0.1}, "routers' losses under pipe"),
+        (
+            chunk.config,
+            {"num_moe_experts": 2, "moe_z_loss_coeff": 0.1},
+            "routers' losses under pipe",
+        ),
     ):
         assert changes.keys() <= {field.name for field in dataclasses.fields(config)}
         with mock.patch.multiple(config, **changes):

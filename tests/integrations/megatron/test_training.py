@@ -23,7 +23,7 @@ JOBS = {
     "bf16": Job(dtype=torch.bfloat16, tied=False, wrapper={"grad_reduce_in_fp32": True}),
     "bf16 gradients": Job(dtype=torch.bfloat16, sharded=True, config=PER_TOKEN),
     "tensor": Job(tensor=2, sharded=True, config=GATED),
-    "tensor and pipeline": Job(tensor=2, pipeline=2, config=PER_TOKEN | FREEING),
+    "tensor and pipeline": Job(tensor=2, pipeline=2, positions="rope", config=PER_TOKEN | FREEING),
     "chunks": Job(pipeline=2, chunks=2, sharded=True, microbatches=4, config={"num_layers": 4}),
 }
 # Without Transformer Engine, the routers of 0.16.1 raise a NameError.

@@ -3,11 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 MEGATRON_VERSIONS := 0.14.0 0.16.1 0.19.2
+DEEPSPEED := $(VENV)/deepspeed/0.20.3
 FLOORS_VENV ?= .venv-floors
 FLOORS_TESTS ?= tests/conformance tests/examples tests/cli tests/integrations \
 	tests/run/test_clipping.py tests/run/test_clipping_ranks.py tests/run/test_turns.py \
 	tests/graphs/test_compile.py tests/graphs/test_partitions.py \
-	--ignore tests/integrations/megatron --ignore tests/integrations/test_trl.py
+	--ignore tests/integrations/megatron --ignore tests/integrations/test_trl.py \
+	--ignore tests/integrations/deepspeed
 # The parts of `make gpu` that run side by side. What they ignore needs a host or an extra.
 GPU_TESTS_training := tests/gpu
 GPU_TESTS_graphs := tests/graphs --ignore=tests/graphs/test_compile.py
@@ -18,10 +20,10 @@ GPU_TESTS_kernels := tests/metrics/kernels tests/benchmarks/test_benchmark.py
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo
 
-test: $(VENV)/dev.installed $(MEGATRON_VERSIONS:%=$(VENV)/megatron/%)
+test: $(VENV)/dev.installed $(MEGATRON_VERSIONS:%=$(VENV)/megatron/%) $(DEEPSPEED)
 	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
-bench: $(VENV)/dev.installed $(VENV)/megatron/0.19.2
+bench: $(VENV)/dev.installed $(VENV)/megatron/0.19.2 $(DEEPSPEED)
 	$(BIN)/python -m benchmarks
 
 # It installs nothing. The table is printed last and in one piece, whatever the tests say.
@@ -69,6 +71,11 @@ $(VENV)/dev.installed: $(VENV)/torch.installed pyproject.toml
 # Megatron's versions, side by side. On a CPU it needs none of its dependencies but torch and triton.
 $(VENV)/megatron/%: | $(VENV)/torch.installed
 	$(INSTALL) --no-deps --ignore-requires-python --target $@ megatron-core==$*
+
+# Apart from the others, since the hosts import it wherever they can find it. Nothing is compiled.
+$(VENV)/deepspeed/%: | $(VENV)/dev.installed
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(INSTALL) --no-deps --no-build-isolation --target $@ \
+		deepspeed==$* einops hjson msgpack ninja py-cpuinfo
 
 # Each lower bound of pyproject.toml becomes a pin. The tools keep their usual versions.
 $(FLOORS_VENV)/floors.installed: pyproject.toml constraints.txt

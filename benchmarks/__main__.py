@@ -26,6 +26,7 @@ ROWS = {
     "tensors": "scaling",
     "steps": "scaling",
     "ranks": "ranks",
+    "deepspeed": "deepspeed",
     "gpu": "gpu",
 }
 

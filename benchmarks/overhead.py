@@ -44,5 +44,9 @@ def small_model() -> Training:
 
 
 def _step(bench: Bench, form: Callable[[Training], AbstractContextManager[Lap]]) -> float:
-    with form(small_model()) as lap:
+    return step_time(bench, partial(form, small_model()))
+
+
+def step_time(bench: Bench, form: Callable[[], AbstractContextManager[Lap]]) -> float:
+    with form() as lap:
         return bench.race(bench.timed(lap), rounds=5)[0] / STEPS

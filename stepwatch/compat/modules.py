@@ -1,6 +1,7 @@
 """The insides of modules, optimizers and gradient scalers."""
 
 import math
+import sys
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -20,6 +21,18 @@ own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buff
 
 scale_of: Callable[[GradScaler], Tensor | None] = methodcaller("_get_scale_async")
 states_by_optimizer: Callable[[GradScaler], dict[int, Any]] = attrgetter("_per_optimizer_states")
+
+
+def is_deepspeed_engine(module: nn.Module) -> bool:
+    """It imports nothing: where there is an engine, its class is loaded."""
+    kind = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
+    return isinstance(module, kind)
+
+
+def is_under_deepspeed(module: nn.Module) -> bool:
+    """An engine hooks the module that it is given."""
+    owners = (getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values())
+    return "deepspeed.runtime.engine" in owners
 
 
 def is_compiled(module: nn.Module, wrappers: tuple[nn.Module, ...]) -> bool:

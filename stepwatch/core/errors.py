@@ -5,11 +5,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-DEEPSPEED = (
-    "stepwatch does not support DeepSpeed: it scales, partitions and clips gradients in its own "
-    "engine, where they can be neither corrected nor measured. Use DDP or FSDP."
-)
-
 
 class GuardError(RuntimeError):
     """Stops the run on every rank. Raise it, or a subclass, from a hook of your own guard.

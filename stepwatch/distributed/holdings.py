@@ -162,11 +162,12 @@ def _holding(parameter: Any, names: list[str], layout: Layout | None, team_in: T
 def _portioned(
     parameter: Tensor, names: list[str], portion: Portion, layout: Layout | None, team_in: TeamIn
 ) -> Holding:
-    group, dim, stride, window, run_group, name, tied = portion
+    group, dim, stride, window, run_group, name, tied, own_shape = portion
     if layout is not None:
         raise ValueError(f"layouts: the host says how {names[0]} is split. Narrow the glob.")
     naming = Naming(name, (name,), tied, tied) if name else Naming(names[0], tuple(names))
-    shape, size, run = list(parameter.shape), parameter.numel(), None
+    shape = list(parameter.shape if own_shape is None else own_shape)
+    size, run = math.prod(shape), None
     if window is not None:
         run = Flat(window.start, size := window.stop - window.start)
     part: Flat | Block | None = run

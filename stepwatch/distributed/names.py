@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from stepwatch.compat.modules import FABRIC_NAMES, WRAPPED_NAMES, own_modules
+from stepwatch.compat.modules import FABRIC_NAMES, WRAPPED_NAMES, is_deepspeed_engine, own_modules
 
 PARAMETER_SOURCES = ("param", "grad", "update")
 SOURCES = (*PARAMETER_SOURCES, "input", "output", "residual", "output_grad")
@@ -26,8 +26,8 @@ class NamedModule(NamedTuple):
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, _DATA_PARALLEL):
-        return module.module
+    if isinstance(module, _DATA_PARALLEL) or is_deepspeed_engine(module):
+        return own_modules(module)["module"]
     found = (own_modules(module).get(attribute) for attribute in WRAPPED_NAMES)
     return next((inner for inner in found if inner is not None), None)
 

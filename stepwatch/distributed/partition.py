@@ -22,6 +22,7 @@ class Portion(NamedTuple):
         run_group: Those ranks.
         name: Its name in the whole model, if that is not the one in its module.
         tied: Whether it is a copy of the parameter of that name on another pipeline stage.
+        shape: The parameter's, if the host leaves the parameter itself empty.
     """
 
     group: ProcessGroup | None = None
@@ -31,6 +32,7 @@ class Portion(NamedTuple):
     run_group: ProcessGroup | None = None
     name: str | None = None
     tied: bool = False
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Partition:
 
     Attributes:
         model: What callbacks get as `state.model`.
-        modules: By their names in the whole model, parents first, beginning with `""`.
+        modules: By their names in the whole model, parents first, beginning with `""`. By default
+            they are those of `model`.
         parameters: Any that is left out is whole.
         activations: By `"<source>:<module>"`, with no globs.
         data_parallel_group: The ranks that see different batches.
@@ -50,13 +53,13 @@ class Partition:
     """
 
     model: nn.Module
-    modules: Mapping[str, nn.Module]
+    modules: Mapping[str, nn.Module] | None = None
     parameters: Mapping[Tensor, Portion] = field(default_factory=dict)
     activations: Mapping[str, Layout] = field(default_factory=dict)
     data_parallel_group: ProcessGroup | None = None
 
 
 def modules_of(model: nn.Module, partition: Partition | None) -> Sequence[NamedModule]:
-    if partition is None:
+    if partition is None or partition.modules is None:
         return list(named_modules(model))
     return [NamedModule(name, module, ()) for name, module in partition.modules.items()]

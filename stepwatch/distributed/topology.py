@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from stepwatch.compat import distributed as compat
+from stepwatch.compat.modules import is_deepspeed_engine
 from stepwatch.distributed.holdings import Holding
 from stepwatch.distributed.names import NamedModule
 from stepwatch.distributed.schemes import Along
@@ -63,6 +64,8 @@ def wrapper_ranks(
 def _ranks_of(module: Any) -> list[DataRanks]:
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return [DataRanks(dist.get_process_group_ranks(module.process_group))]
+    if is_deepspeed_engine(module):
+        return [DataRanks(dist.get_process_group_ranks(module.data_parallel_group))]
     if compat.is_fsdp1(module):
         shards = dist.get_process_group_ranks(module.process_group)
         replica_group = compat.fsdp1_replica_group(module)

@@ -5,6 +5,7 @@ from typing import Any
 
 from stepwatch.core.callback import Callback
 from stepwatch.core.state import Row, State
+from stepwatch.integrations.deepspeed_engine import start_run
 from stepwatch.integrations.host import Host
 from stepwatch.integrations.loggers import HostLogger, HostLoggers
 from stepwatch.run import checkpoint
@@ -41,9 +42,9 @@ class Adapter:
         written, others = (loggers, ()) if self._host._sinks is None else (chosen, loggers)
         self._loggers = sink = HostLoggers(written, others, self._loggers)
         if self._host._sinks is None and loggers:
-            state = self._host.start(*args, loggers=[sink], mirrors=mirrors, **options)
+            state = start_run(self._host, *args, loggers=[sink], mirrors=mirrors, **options)
         else:
-            state = self._host.start(*args, mirrors=[*mirrors, sink], **options)
+            state = start_run(self._host, *args, mirrors=[*mirrors, sink], **options)
         sink.attach(state)
         return state
 

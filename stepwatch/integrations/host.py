@@ -166,6 +166,8 @@ class Host:
             lifecycle.end_early(self._run)
         self.fail(RuntimeError("The run was interrupted, and another one has begun."))
         training = bool(optimizers) if training is None else training
+        if optimizers and gradients is None:
+            options.refuse_hidden_engine(model)
         distributed = options.spans_ranks(world_size)
         sinks = (loggers or [ConsoleSink()]) if self._sinks is None else self._sinks
         own, source = list(map(unwrap_optimizer, optimizers)), gradients or GradientSource()

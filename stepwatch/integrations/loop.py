@@ -8,13 +8,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from stepwatch.core.callback import Callback
-from stepwatch.core.errors import DEEPSPEED
 from stepwatch.core.progress import Phase
 from stepwatch.core.schedule import at_least_one
-from stepwatch.distributed.names import unwrapped
 from stepwatch.graphs.graph import graph_for
 from stepwatch.graphs.region import Region
 from stepwatch.integrations.adapter import Adapter
+from stepwatch.integrations.deepspeed_engine import start_run
 
 Batch = TypeVar("Batch")
 Arguments = ParamSpec("Arguments")
@@ -74,8 +73,6 @@ class LoopAdapter(Adapter):
         super().__init__(callbacks, **options)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
-        if type(unwrapped(model)).__module__.startswith("deepspeed"):
-            raise RuntimeError(DEEPSPEED)
         self._model, self._scaler = model, scaler
         several = optimizer if isinstance(optimizer, Sequence) else [optimizer]
         self._optimizers = [each for each in several if each is not None]
@@ -139,7 +136,7 @@ class LoopAdapter(Adapter):
         return type(self).__name__
 
     def _start(self) -> None:
-        self._host.start(self._model, self._optimizers, scaler=self._scaler)
+        start_run(self._host, self._model, self._optimizers, scaler=self._scaler)
 
     def _batches(self, loader: Iterable[Batch], phase: Phase, name: str | None) -> Iterator[Batch]:
         return self._host.batches(loader, phase, name)

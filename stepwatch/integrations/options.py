@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from stepwatch.callbacks.empty_dataloader_guard import EmptyDataloaderGuard
 from stepwatch.callbacks.gradient_stats import GradientStats
 from stepwatch.callbacks.microbatch_loss import MicrobatchLoss
+from stepwatch.compat.modules import is_under_deepspeed
 from stepwatch.core.callback import Callback
 from stepwatch.core.schedule import at_least_one
 from stepwatch.metrics.layouts import Layout
@@ -30,6 +32,14 @@ def checked(
     callbacks, every = _checked_callbacks(callbacks), at_least_one("report_every", report_every)
     path = None if failure_file is None else _checked_failure_file(failure_file)
     return Settings(callbacks, every, _checked_layouts(layouts or {}), group, graphs, path)
+
+
+def refuse_hidden_engine(model: nn.Module) -> None:
+    if any(map(is_under_deepspeed, model.modules())):
+        raise RuntimeError(
+            "The model is trained by a DeepSpeed engine, whose gradients are not those in .grad. "
+            "Give stepwatch the engine in the model's place, as in DeepSpeedAdapter(engine=engine)."
+        )
 
 
 def spans_ranks(world_size: int | None) -> bool:

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from stepwatch.compat.modules import takes_step_hooks
 from stepwatch.core.callback import Callback
-from stepwatch.core.errors import DEEPSPEED
 from stepwatch.distributed.gradient_source import GradientSource
 from stepwatch.distributed.partition import Partition
 from stepwatch.metrics.layouts import Layout
@@ -63,7 +62,5 @@ def refuse_unsupported(optimizer: Any) -> None:
             "stepwatch does not support LBFGS: it evaluates the loss many times in one step, so "
             "the step has no one gradient to weigh or measure. Use another optimizer."
         )
-    if kind.__module__.startswith(("deepspeed", "accelerate.utils.deepspeed")):
-        raise RuntimeError(DEEPSPEED)
     if not takes_step_hooks(optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not a {kind.__name__}.")

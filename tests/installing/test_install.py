@@ -30,6 +30,7 @@ PROGRAMS = {
     "lightning": example("with_lightning"),
     "tnt": example("with_tnt"),
     "accelerate": example("with_accelerate"),
+    "deepspeed": example("with_deepspeed"),
     "transformers": """
 import transformers as hf
 from stepwatch.integrations.transformers import TransformersAdapter

@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 import torch
-from accelerate import DistributedType
 from accelerate.tracking import GeneralTracker
 from torch.utils.data import DataLoader, default_collate
 
@@ -313,6 +312,3 @@ def test_what_is_refused():
     script = Script(Job(make_batches([2])))
     with pytest.raises(TypeError, match="Accelerator, not a NoneType"):
         AccelerateAdapter(accelerator=None, model=script.model)
-    script.accelerator.state.distributed_type = DistributedType.DEEPSPEED
-    with pytest.raises(RuntimeError, match="does not support DeepSpeed"):
-        script.adapter()

@@ -242,14 +242,6 @@ def test_the_trainer_is_left_as_it_was(job):
     assert pickle.loads(pickle.dumps(trainer.callbacks[0])).state_dict()["step"] == 3
 
 
-def test_deepspeed_is_refused_by_name(job):
-    class DeepSpeedStrategy(pl.strategies.SingleDeviceStrategy):
-        """The real one needs a GPU."""
-
-    with pytest.raises(RuntimeError, match="does not support DeepSpeed"):
-        make_trainer(job, strategy=DeepSpeedStrategy()).fit(Automatic(job), job.loader)
-
-
 def test_callbacks_in_the_wrong_place():
     advice = r"LightningAdapter\(\[GradientStats\(\)\]\)|Expected a parent"
     # Lightning 2.4 refuses it first, in words of its own.

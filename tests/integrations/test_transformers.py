@@ -288,10 +288,6 @@ def test_mistakes_in_the_set_up(tmp_path):
 
 def test_set_ups_whose_gradients_cannot_be_exact_are_refused_by_name(tmp_path):
     trainer = small(tmp_path)
-    trainer.is_deepspeed_enabled = True
-    with pytest.raises(RuntimeError, match="DeepSpeed"):
-        watch(trainer)
-    trainer = small(tmp_path)
     trainer.args._n_gpu = 2
     watch(trainer)
     with pytest.raises(RuntimeError, match=r"DataParallel.*torchrun"):

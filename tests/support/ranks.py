@@ -34,6 +34,12 @@ def on_ranks(size, function, *args, **kwargs):
     return _returned(outcomes(size, function, *args, **kwargs))
 
 
+def on_forked_ranks(size, function, *args):
+    """The same in forks of this process, which must have started no thread."""
+    fork = multiprocessing.get_context("fork")
+    return _returned(_run(fork, "gloo", size, pickle.dumps((function, args, {})), seconds=180))
+
+
 def on_nccl_ranks(size, function, *args):
     """The same on one GPU. The processes are new, since CUDA does not survive a fork."""
     spawn = multiprocessing.get_context("spawn")

@@ -19,6 +19,7 @@ WATCHED = {
     "pytorch_lightning.trainer.trainer": "lightning",
     "transformers.trainer": "transformers",
     "torchtnt.framework.train": "tnt",
+    "deepspeed.runtime.engine": "deepspeed",
     "stepwatch.integrations.host": "own_setup",
 }
 

@@ -25,6 +25,7 @@ from stepwatch.compat.classes import listen_to_class
 from stepwatch.compat.ops import never_a_frame, not_compiled
 from stepwatch.core.errors import GuardError
 from stepwatch.distributed.holdings import held_by
+from stepwatch.integrations.deepspeed_engine import optimizer_of
 from stepwatch.integrations.watching.loaders import Loaders
 from stepwatch.integrations.watching.passes import READ_AHEAD
 
@@ -187,3 +188,13 @@ def follow(optimizer: Optimizer, *, is_new: bool) -> None:
             _loops.copies.add(optimizer)
         _loops.optimizers.setdefault(optimizer)
         _loops.listen()
+
+
+def follow_engine(session: Session, engine: Any) -> None:
+    """Hear of a DeepSpeed engine, whose optimizer may no longer hold the model's parameters."""
+    if (taken := engine.basic_optimizer) is not None:
+        _loops.optimizers.pop(taken, None)
+        search = Training(session, "a DeepSpeed engine")
+        search.shield.contain(optimizer_of)(engine)  # As any new optimizer, it is followed.
+        if search.shield.fault is not None:
+            search.save()

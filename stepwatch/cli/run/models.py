@@ -9,8 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.optim import Optimizer
 
 from stepwatch.compat.distributed import fsdp2_places
-from stepwatch.compat.modules import own_parameters
-from stepwatch.core.errors import DEEPSPEED
+from stepwatch.compat.modules import is_deepspeed_engine, own_parameters
 from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.names import unwrapped
 from stepwatch.integrations.watching.models import Several
@@ -42,13 +41,17 @@ def models_of(
 
 def in_parallel(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """Return those with a parameter that is sharded, or under DDP or FSDP."""
-    wrappers = [each for each in _live_modules() if isinstance(each, _PARALLEL)]
+    wrappers = [each for each in _live_modules() if _is_parallel(each)]
     wrapped = {id(p) for each in wrappers for p in each.parameters()}
     return [
         optimizer
         for optimizer in optimizers
         if any(id(p) in wrapped or hasattr(p, "placements") for p in held_by(optimizer))
     ]
+
+
+def _is_parallel(module: nn.Module) -> bool:
+    return isinstance(module, _PARALLEL) or is_deepspeed_engine(module)
 
 
 def _choose(
@@ -61,7 +64,7 @@ def _choose(
     def fit(holding: tuple[nn.Module, set[int]]) -> tuple[int, ...]:
         module, held = holding
         parts, is_traced = list(module.modules()), isinstance(module, fx.GraphModule)
-        is_parallel = any(isinstance(part, _PARALLEL) for part in parts)
+        is_parallel = any(map(_is_parallel, parts))
         return len(held & left.keys()), is_parallel, not is_traced, -len(held), len(parts)
 
     chosen: list[nn.Module] = []
@@ -86,7 +89,4 @@ def _choose(
 def _live_modules() -> list[nn.Module]:
     # Not isinstance, which asks lazy objects for their class. A module may be only half made.
     alive = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    modules = [m for m in alive if "_modules" in vars(m) and type(m) not in (Several, Tensors)]
-    if any(kind.__name__ == "DeepSpeedEngine" for each in modules for kind in type(each).__mro__):
-        raise RuntimeError(DEEPSPEED)
-    return modules
+    return [m for m in alive if "_modules" in vars(m) and type(m) not in (Several, Tensors)]

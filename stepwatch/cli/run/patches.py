@@ -36,6 +36,18 @@ def tnt(module: Any) -> None:
     _watch_calls(module, "_train_impl", "tnt")  # Which `train` and `fit` both call.
 
 
+def deepspeed(module: Any) -> None:
+    init = module.DeepSpeedEngine.__init__
+
+    @functools.wraps(init)
+    def wrapper(engine: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(engine, *args, **kwargs)
+        if (session := current()) and session.is_free and (loops := session.load("loops")):
+            loops.follow_engine(session, engine)
+
+    module.DeepSpeedEngine.__init__ = wrapper
+
+
 def own_setup(module: Any) -> None:
     def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:  # It also sees one unpickled.
         if (session := current()) and not session.making_host:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from stepwatch.compat.patches import before_method, wrap_method
 from stepwatch.core.callback import Callback
-from stepwatch.core.errors import DEEPSPEED, name_loader
+from stepwatch.core.errors import name_loader
 from stepwatch.core.progress import Phase
 from stepwatch.integrations.accelerate import trackers
 from stepwatch.integrations.accelerate.loaders import real_rows
@@ -58,8 +58,6 @@ class AccelerateAdapter(LoopAdapter):
         if not isinstance(accelerator, Accelerator):
             kind = type(accelerator).__name__
             raise TypeError(f"accelerator must be an accelerate.Accelerator, not a {kind}.")
-        if accelerator.distributed_type == DistributedType.DEEPSPEED:
-            raise RuntimeError(DEEPSPEED)
         super().__init__(callbacks, model=model, optimizer=optimizer, **options)
         self._accelerator = accelerator
 
@@ -72,7 +70,8 @@ class AccelerateAdapter(LoopAdapter):
             world_size=accelerator.num_processes,
             loggers=list(map(trackers.host_logger, accelerator.trackers)),
         )
-        wrap_method(state.cleanup, accelerator, "backward", self._backward)
+        if accelerator.distributed_type != DistributedType.DEEPSPEED:  # Or the engine divides.
+            wrap_method(state.cleanup, accelerator, "backward", self._backward)
         # It closes the trackers and the process group, which the last report needs.
         before_method(state.cleanup, accelerator, "end_training", self._host.finish)
 

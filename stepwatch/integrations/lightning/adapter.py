@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from stepwatch.compat.extras import needs_extra
+from stepwatch.compat.modules import is_deepspeed_engine
 from stepwatch.compat.patches import before_method, wrap_method
 from stepwatch.core.callback import Callback
-from stepwatch.core.errors import DEEPSPEED
 from stepwatch.core.progress import Phase
 from stepwatch.core.state import State
 from stepwatch.integrations.adapter import Adapter, HostSink
@@ -74,8 +74,6 @@ class LightningAdapter(Adapter, HostCallback):
             super().load_state_dict(state_dict)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if any("DeepSpeed" in kind.__name__ for kind in type(trainer.strategy).__mro__):
-            raise RuntimeError(DEEPSPEED)
         self._wrappers.close()
         device = trainer.strategy.root_device
         self._host.prepare(pl_module, device=device, world_size=trainer.world_size)
@@ -140,6 +138,9 @@ class LightningAdapter(Adapter, HostCallback):
         self.on_train_epoch_start(trainer, pl_module)  # One that is resumed gets no such hook.
         if length := loops.length_that_times_validation(trainer):
             self._host.notify("evaluation_due", length)
+        if is_deepspeed_engine(trainer.strategy.model):  # Its windows go on across epochs.
+            self._host.begin_microbatch(batch, closes_epoch=False)
+            return
         closes = loops.closes_epoch(trainer)
         self._host.begin_microbatch(batch, closes_epoch=closes, optimizers=trainer.optimizers)
 

@@ -15,6 +15,7 @@ from stepwatch.compat.patches import before_method, wrap_method
 from stepwatch.core.callback import Callback
 from stepwatch.core.progress import Phase
 from stepwatch.integrations.adapter import Adapter, packed, unpacked
+from stepwatch.integrations.deepspeed_engine import engine_in
 from stepwatch.integrations.host import Host, Plan, Position
 from stepwatch.integrations.tnt.loggers import host_logger, is_logger
 from stepwatch.integrations.tnt.loss import weigh_losses
@@ -136,6 +137,8 @@ class TNTAdapter(Adapter, tnt.Callback):
         own = {id(each): each for each in vars(unit).values() if is_logger(each)}
         for each in self._chosen:
             own.pop(id(each), None)
+        if training and any(map(engine_in, unit.tracked_modules().values())):
+            raise RuntimeError("stepwatch does not support DeepSpeed under TorchTNT.")
         cleanup = self._start_run(
             _model_of(unit, optimizers),
             optimizers,

@@ -12,7 +12,6 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, default_compute_ob
 
 from stepwatch.compat.patches import before_method, wrap_method
 from stepwatch.core.callback import Callback
-from stepwatch.core.errors import DEEPSPEED
 from stepwatch.core.progress import Phase
 from stepwatch.core.state import Row
 from stepwatch.integrations.adapter import Adapter, HostSink
@@ -58,8 +57,6 @@ class TransformersAdapter(Adapter):
         """Watch all that this Trainer does from now on."""
         if not isinstance(trainer, Trainer):
             raise TypeError(f"attach takes a transformers.Trainer, not {trainer!r}.")
-        if trainer.is_deepspeed_enabled:
-            raise RuntimeError(DEEPSPEED)
         if self._trainer is not None or "_stepwatch" in vars(trainer):
             raise RuntimeError(
                 "A Trainer takes one TransformersAdapter, and an adapter one Trainer. Give all "

@@ -87,6 +87,8 @@ class Division:
         trainer, seed = self._trainer, torch.ones_like(loss)
         if trainer.accelerator.scaler is not None:
             seed = trainer.accelerator.scaler.scale(seed)
+        elif (scale := self._state.inventory.source.loss_scale()) is not None:
+            seed = seed * scale
         real = trainer.current_gradient_accumulation_steps
         windows = {real, trainer.args.gradient_accumulation_steps} - {1}
         loss.register_hook(partial(_undivided, seed, windows))

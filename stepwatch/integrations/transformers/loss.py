@@ -315,6 +315,7 @@ class TrainerLoss:
         self.logged_share = share if self._weighs and not divides else 1.0
         if not self._own_step:
             again = self._trainer.accelerator.gradient_accumulation_steps  # Not 1 in 5.2.
+            again = 1 if self._trainer.is_deepspeed_enabled else again  # The engine tells its own.
             return self._host.weigh(loss, again * (self._window if divides else 1))
         weighed = self._host.weigh(loss)
         if weighed is not loss and weighed.requires_grad:

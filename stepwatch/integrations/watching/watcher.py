@@ -17,8 +17,9 @@ from stepwatch.compat.modules import takes_step_hooks, unwrap_optimizer
 from stepwatch.compat.ops import compiled_only_inline, never_a_frame
 from stepwatch.compat.patches import wrap_method
 from stepwatch.core.callback import Callback
-from stepwatch.core.errors import DEEPSPEED, Finding
+from stepwatch.core.errors import Finding
 from stepwatch.integrations.adapter import Adapter
+from stepwatch.integrations.deepspeed_engine import start_run
 from stepwatch.integrations.watching.events import Events
 from stepwatch.integrations.watching.exits import end_in_time
 from stepwatch.integrations.watching.host import WatchingHost
@@ -163,9 +164,7 @@ class Watcher(Adapter):
         return type(None), ()
 
     def _start(self, scaler: GradScaler | None, loaders: Loaders | None) -> None:
-        if type(self._model).__module__.startswith("deepspeed"):
-            raise RuntimeError(DEEPSPEED)
-        state = self._host.start(self._model, self._optimizers, scaler=scaler)
+        state = start_run(self._host, self._model, self._optimizers, scaler=scaler)
         cleanup, contained = state.cleanup, self._contained
         _open.append(self)
         cleanup.callback(_open.remove, self)
@@ -221,8 +220,7 @@ class Watcher(Adapter):
 def _checked_optimizers(given: Any) -> list[Optimizer]:
     several = list(given) if isinstance(given, list | tuple) else [given]
     for each in several or [given]:
-        is_deepspeed = "deepspeed" in type(each).__module__  # The run will say what is wrong.
-        if not (takes_step_hooks(unwrap_optimizer(each)) or is_deepspeed):
+        if not takes_step_hooks(unwrap_optimizer(each)):
             raise TypeError(
                 f"optimizer must be a torch.optim.Optimizer or a list of them, not {each!r:.80}."
             )

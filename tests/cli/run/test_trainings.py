@@ -122,20 +122,16 @@ def test_a_run_that_cannot_be_followed_goes_on_with_one_warning(place):
     source = """
         import torch
 
-        class DeepSpeedEngine(torch.nn.Linear):
-            pass
-
-        model = DeepSpeedEngine(4, 1)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=1)
         for _ in range(3):
-            model(torch.ones(4)).sum().backward()
-            optimizer.step()
+            optimizer.step(lambda: model(torch.ones(4)).sum().backward() or 0.0)
         print("finished")
     """
     result = place.run("--strict", place.write("job.py", source))
     assert (result.returncode, result.stdout) == (1, "finished\n")
     assert result.stderr.count("stopped watching") == 1
-    assert "Nothing was watched. RuntimeError: stepwatch does not support Deep" in result.stderr
+    assert "Nothing was watched. RuntimeError: stepwatch does not support LBFGS" in result.stderr
     assert place.files() == ["findings.json"]
 
 

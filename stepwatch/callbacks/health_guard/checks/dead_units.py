@@ -87,7 +87,7 @@ class DeadUnits(Check):
 
         for place, (_, _, weight, bias, *_) in enumerate(self._layers):
             if weight.counts and state.inventory.trained(weight):
-                values, offsets = values_of(weight), bias and values_of(bias)
+                values, offsets = values_of(weight), values_of(bias) if bias else None
                 rows = None if values is None else weight.whole_rows(values)
                 if rows is not None and len(rows) and rows.device == self._live.device:
                     count = mark_live_rows(rows, offsets, self._live[place])

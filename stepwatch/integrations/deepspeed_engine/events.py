@@ -98,7 +98,7 @@ class _Events:
 
     def _clip_and_step(self, step: Callable[..., None], *args: Any, **kw: Any) -> None:
         self._require_intact()
-        self._source.final = True
+        self._source.finish()
         # Only at stage 0 can the script have clipped `.grad`.
         self._host.gradients_ready(announced=self._engine.zero_optimization())
         skips = self._state.progress.skipping
@@ -108,7 +108,7 @@ class _Events:
             self._engine._step_applied = False
 
     def _step(self, step: Callable[..., Any], *args: Any, **kw: Any) -> None:
-        self._source.final = True
+        self._source.finish()
         self._optimizer.step(apply=partial(self._apply, partial(step, *args, **kw)))
 
     def _apply(self, step: Callable[[], Any]) -> bool:

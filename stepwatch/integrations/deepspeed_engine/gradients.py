@@ -41,6 +41,10 @@ class EngineGradients(GradientSource):
     def read(self, parameter: Tensor) -> Tensor | None:
         return self.stored(parameter) if self._unscaled is None else self._unscaled.get(parameter)
 
+    def finish(self) -> None:
+        """Hear that the engine is about to step."""
+        self.final = True
+
     def are_final(self) -> bool:
         return self.final
 
@@ -188,6 +192,7 @@ class _Partitions(EngineGradients):
         "sub_group_to_group_id",
         "averaged_gradients",
         "fp32_partitioned_groups_flat",
+        "_fill_missing_grad_partitions",
     )
 
     def __init__(self, engine: Any) -> None:
@@ -231,6 +236,11 @@ class _Partitions(EngineGradients):
         if parameter in self._runs:
             return parameter.ds_tensor.detach()[: self._size(parameter)]
         return parameter
+
+    def finish(self) -> None:
+        if not self.final:  # A parameter that no pass reached still has an earlier step's gradient.
+            self._optimizer._fill_missing_grad_partitions()
+        super().finish()
 
     def _run_of(self, parameter: Any) -> slice:
         group = self._engine.data_parallel_group

@@ -103,7 +103,7 @@ class Mode:
 
     @property
     def tolerance(self):
-        return {"fp32": 2e-5, "fp16": 5e-3, "bf16": 4e-2}[self.dtype]
+        return {"fp32": 2e-5, "fp16": 5e-3, "bf16": 4e-2, "autocast": 4e-2}[self.dtype]
 
     def settings(self):
         halves = {"bf16": {"enabled": True}, "fp16": {"enabled": True, "initial_scale_power": 7}}

@@ -2,12 +2,14 @@
 
 import math
 import tempfile
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import stepwatch as sw
 from stepwatch.integrations.deepspeed import DeepSpeedAdapter
@@ -22,13 +24,14 @@ from tests.integrations.deepspeed.engines import (
     assert_weights,
     in_engines,
     loader,
+    microbatch,
     optimizer_for,
     reference,
     total_and_weight,
     train,
     weights_of,
 )
-from tests.support.statistics import expected_row, statistics_of
+from tests.support.statistics import expected_row, statistics_of, traced
 
 STAGES = [Mode(stage) for stage in range(4)]
 HALVES = [
@@ -42,6 +45,7 @@ VARIANTS = [
     Mode(2, window=3, zero={"round_robin_gradients": True, "reduce_scatter": False}),
     Mode(2, zero={"overlap_comm": True}),
     Mode(3, window=3, clip=0.0, zero={"sub_group_size": 20}),
+    Mode(2, "autocast", config={"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}),
     Mode(0, config={"prescale_gradients": True, "gradient_predivide_factor": 2.0}),
 ]
 GRADIENT_KEYS = ["l2", "mean", "absmax", "zero_fraction", "nonfinite"]
@@ -53,12 +57,12 @@ def test_one_rank():
 
 
 def test_three_ranks():
-    in_engines(3, check_stages, check_halves, check_variants)
+    in_engines(3, check_stages, check_halves, check_variants, check_activations)
 
 
 def test_guards_and_checkpoints_on_two_ranks():
     guards = check_skips, check_errors, check_overflow, check_health, check_edits
-    in_engines(2, *guards, check_checkpoints, check_other_loops)
+    in_engines(2, *guards, check_checkpoints, check_other_loops, check_unreached)
 
 
 def check_mode(mode):
@@ -104,6 +108,41 @@ def check_halves():
 def check_variants():
     for mode in VARIANTS:
         check_mode(mode)
+
+
+def check_activations():
+    """With a model that `zero.Init` has made, and whose layers are recomputed."""
+    import deepspeed
+
+    parts = [microbatch(number, rank) for number in range(2) for rank in range(3)]
+    batch, names = list(map(torch.cat, zip(*parts, strict=True))), ["layers.0", "layers.1"]
+    _, seen = traced(Net(), names, lambda model: torch.div(*total_and_weight(model, batch)))
+    for mode in Mode(3), Mode(3, "fp16"):
+        model = Net()
+        deepspeed.zero.Init(model, config_dict_or_path=mode.settings())
+        for layer in model.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        watchers = [sw.TensorStats(s, "l2", match="layers.?", by="layer") for s in seen]
+        callbacks = [sw.MicrobatchLoss(), sw.GradientStats(), *watchers]
+        rows = train(mode.engine(model), loader(2), callbacks)
+        rows.assert_steps(reference(mode, 1)[0], mode)
+        for source, tensors in seen.items():
+            assert_close(rows.steps()[0], expected_row(source, tensors, ["l2"]), mode)
+
+
+def check_unreached():
+    """Stage 3 keeps a parameter's last gradient until it is asked to step."""
+    for managed in True, False:
+        model, callbacks = Net(), [sw.MicrobatchLoss(), sw.GradientStats(by="tensor")]
+        model.layers.append(nn.Linear(5, 5))
+        engine = Mode(3, window=1, config={"managed_gradient_accumulation": managed}).engine(model)
+        with DeepSpeedAdapter(callbacks, engine=engine, sinks=[rows := Rows()]) as loop:
+            for batch in loop.epoch(loader(2)):
+                engine.backward(sw.weighted_loss(*total_and_weight(engine, batch)))
+                engine.step()
+                del model.layers[2:]
+        first, second = (row["grad/l2/layers.2.weight"] for row in rows.steps())
+        assert first > 0 and second == 0
 
 
 def spoiled_at(*numbers):

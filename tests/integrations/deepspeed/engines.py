@@ -1,5 +1,6 @@
 """Real DeepSpeed engines on a CPU, a small task for them, and its reference in plain torch."""
 
+import gc
 import logging
 import os
 import sys
@@ -43,6 +44,7 @@ def run_checks(rank, checks):
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("error", module=r"stepwatch\.|tests\.")
+    gc.freeze()  # Each engine collects garbage as it starts.
     for check in checks:
         check()
 

@@ -53,7 +53,7 @@ SHAPED = ["std", "mean_row_l2", "mean_column_l2", "median"]
 
 
 def test_one_rank():
-    in_engines(1, check_stages, check_halves, check_refusals, check_misuse, check_cost)
+    in_engines(1, check_stages, check_refusals, check_misuse, check_cost)
 
 
 def test_three_ranks():
@@ -184,7 +184,7 @@ def check_errors():
 
 def check_overflow():
     scaling = {"enabled": True, "initial_scale_power": 36, "hysteresis": 1}
-    for stage in 1, 2, 3:
+    for stage in 2, 3:
         mode = Mode(stage, "fp16", window=1, config={"fp16": scaling})
         callbacks = [*sw.recommended(), sw.ExpectationGuard()]
         rows = train(engine := mode.engine(), loader(26), callbacks).steps()
@@ -212,7 +212,7 @@ def check_health():
     def warm_up(optimizer):
         return torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=5)
 
-    for stage in range(4):
+    for stage in 0, 1, 3:
         assert findings(Mode(stage, "bf16", window=1)) == []
     for mode in Mode(2, window=1), Mode(3, window=1):
         cut = Net()

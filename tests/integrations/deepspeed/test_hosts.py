@@ -31,6 +31,7 @@ from tests.integrations.deepspeed.engines import (
     total_and_weight,
     weights_of,
 )
+from tests.support.hosts import Batches
 from tests.support.ranks import on_forked_ranks
 
 ROOT = Path(__file__).parents[3]
@@ -119,19 +120,6 @@ def check_lightning():
         rows.assert_steps(steps[2:], mode)
         assert rows.steps()[0]["step"] == 3
         assert_weights(trainer.strategy.model, weights, mode)
-
-
-class Batches:
-    """A rank's own, which no host shares out again."""
-
-    def __init__(self, batches):
-        self.batches = batches
-
-    def __iter__(self):
-        return iter(self.batches)
-
-    def __len__(self):
-        return len(self.batches)
 
 
 def new_accelerator_state():

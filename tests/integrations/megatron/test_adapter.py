@@ -11,6 +11,7 @@ import torch
 
 import stepwatch as sw
 from examples import with_megatron
+from stepwatch.integrations.loop import LoopAdapter
 from stepwatch.integrations.megatron import MegatronAdapter
 from tests.integrations.megatron.engine import Job, Training, forward_step, install
 from tests.support.ranks import on_ranks
@@ -224,6 +225,9 @@ def check_refusals_name_their_cause():
     refuses(TypeError, "not a GPTModel", model=chunk.module)
     refuses(TypeError, "is a SGD", optimizer=torch.optim.SGD(chunk.parameters()))
     refuses(RuntimeError, "no forward step was seen")
+    plain = LoopAdapter(model=chunk, optimizer=optimizer.optimizer)
+    with pytest.raises(RuntimeError, match="trained by Megatron Core"), plain:
+        pass
     for config, changes, message in (
         (chunk.config, {"fp16": True}, "fp16=True"),
         (chunk.config, {"mtp_num_layers": 1}, "mtp_num_layers=1"),

@@ -63,12 +63,12 @@ def _measure(bench: Bench, threads: int) -> list[float]:
         lambda: watched(_under_ddp()),
         *(partial(_under_megatron, a, b) for a in (False, True) for b in (False, True)),
     ]
-    return bench.race(*(partial(_step, bench, form) for form in forms), rounds=8)
+    return bench.race(*(partial(_step, bench, form) for form in forms), rounds=16)
 
 
 def _step(bench: Bench, form: Callable[[], AbstractContextManager[Lap]]) -> float:
     with form() as lap:
-        return bench.race(bench.timed(lap), rounds=5)[0] / STEPS
+        return bench.race(bench.timed(lap), rounds=2)[0] / STEPS
 
 
 def _loss(output: Tensor) -> tuple[Tensor, Tensor]:

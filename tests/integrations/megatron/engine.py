@@ -151,15 +151,20 @@ def parts_of(chunks):
 
 
 def split_ranks(job):
+    """It opens dozens of groups, so those of the last job stay if they fit."""
     from megatron.core import parallel_state
 
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        job.tensor,
-        job.pipeline,
-        job.chunks if job.chunks > 1 else None,
-        expert_model_parallel_size=job.expert,
-    )
+    sizes = job.tensor, job.pipeline, job.chunks if job.chunks > 1 else None
+    if not parallel_state.is_initialized() or (*sizes, job.expert) != (
+        parallel_state.get_tensor_model_parallel_world_size(),
+        parallel_state.get_pipeline_model_parallel_world_size(),
+        parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+        parallel_state.get_expert_model_parallel_world_size(),
+    ):
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            *sizes, expert_model_parallel_size=job.expert, create_gloo_process_groups=False
+        )
 
 
 class Training:
@@ -179,7 +184,9 @@ class Training:
         settings = {"optimizer": "adam", "lr": 0.01, "adam_eps": 0.01, "weight_decay": 0.0}
         settings |= {"clip_grad": CLIP, "bf16": self.config.bf16, "params_dtype": job.dtype}
         settings = optimizer.OptimizerConfig(**shared, **settings | job.optimizer)
-        self.optimizer = optimizer.get_megatron_optimizer(settings, self.chunks)
+        self.optimizer = optimizer.get_megatron_optimizer(
+            settings, self.chunks, use_gloo_process_groups=False
+        )
         self.config.finalize_model_grads_func = distributed.finalize_model_grads
         self.config.grad_scale_func = self.optimizer.scale_loss
         if wrapper.overlap_grad_reduce:

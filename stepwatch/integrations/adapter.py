@@ -48,6 +48,15 @@ class Adapter:
         sink.attach(state)
         return state
 
+    def _end_block(self, error: BaseException | None) -> None:
+        """End the run of a `with` block."""
+        if error is None:
+            self._host.finish()
+        elif isinstance(error, SystemExit) and not error.code:
+            self._host.exit(error)
+        else:
+            self._host.fail(error)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_loggers"}
 

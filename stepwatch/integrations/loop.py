@@ -84,12 +84,7 @@ class LoopAdapter(Adapter):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self._host.finish()
-        elif isinstance(error, SystemExit) and not error.code:
-            self._host.exit(error)
-        else:
-            self._host.fail(error)
+        self._end_block(error)
 
     def epoch(
         self, loader: Iterable[Batch], phase: Phase = "train", name: str | None = None

@@ -40,6 +40,12 @@ def refuse_hidden_engine(model: nn.Module) -> None:
             "The model is trained by a DeepSpeed engine, whose gradients are not those in .grad. "
             "Give stepwatch the engine in the model's place, as in DeepSpeedAdapter(engine=engine)."
         )
+    is_megatrons = any(type(each).__module__.startswith("megatron.") for each in model.modules())
+    if is_megatrons and any(hasattr(each, "main_grad") for each in model.parameters()):
+        raise RuntimeError(
+            "The model is trained by Megatron Core, whose gradients are not those in .grad. "
+            "Use stepwatch.integrations.megatron.MegatronAdapter."
+        )
 
 
 def spans_ranks(world_size: int | None) -> bool:

@@ -31,7 +31,7 @@ from stepwatch.run.reports.reporter import Reporter
 from stepwatch.run.results import Results
 from stepwatch.run.resumption import Resumption
 from stepwatch.run.rows import Rows
-from stepwatch.run.setup import Settings, Setup, refuse_unseen_gradients
+from stepwatch.run.setup import Settings, Setup
 from stepwatch.run.skipping import Skipping
 from stepwatch.run.watchers import Watchers
 from stepwatch.taps.delivery import Delivery
@@ -86,7 +86,6 @@ class Assembly(StepEvents):
         declared = settings.layouts, settings.data_parallel_group, setup.gradients, setup.partition
         inventory = Inventory(setup.model, setup.optimizers, ranks, *declared, cleanup)
         inventory.survey({*callbacks.settings(), f"report_every={settings.report_every}"})
-        refuse_unseen_gradients(inventory, training=setup.training)
         self.inventory, notify = inventory, self.dispatcher.notify
         self.metric_states = MetricStates(callbacks.named, self.model, self.main_device)
         step = progress, capture, inventory

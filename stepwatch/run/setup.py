@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from stepwatch.compat.modules import takes_step_hooks
 from stepwatch.core.callback import Callback
 from stepwatch.distributed.gradient_source import GradientSource
-from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.partition import Partition
 from stepwatch.metrics.layouts import Layout
 from stepwatch.run.reports.reporter import Sink
@@ -65,15 +64,3 @@ def refuse_unsupported(optimizer: Any) -> None:
         )
     if not takes_step_hooks(optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not a {kind.__name__}.")
-
-
-def refuse_unseen_gradients(inventory: Inventory, *, training: bool) -> None:
-    """Megatron moves each gradient out of `.grad`, and at most puts it back to clip it."""
-    if training and type(inventory.source) is GradientSource:
-        kinds = (type(entry.module).__module__ for entry in inventory.modules)
-        moved = any(hasattr(parameter, "main_grad") for parameter in inventory.parameters)
-        if moved and any(kind.startswith("megatron.") for kind in kinds):
-            raise RuntimeError(
-                "The model is trained by Megatron Core, whose gradients are not those in .grad. "
-                "Use stepwatch.integrations.megatron.MegatronAdapter."
-            )

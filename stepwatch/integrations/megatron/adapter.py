@@ -89,12 +89,7 @@ class MegatronAdapter(Adapter):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self._host.finish()
-        elif isinstance(error, SystemExit) and not error.code:
-            self._host.exit(error)
-        else:
-            self._host.fail(error)
+        self._end_block(error)
 
     def forward_step(self, function: Function) -> Function:
         """Return your `forward_step_func`, for the schedule. Outside a run it is unchanged."""

@@ -161,7 +161,7 @@ class Progress:
         self.optimizers, self.training = optimizers, training
         self.steps = self.closing = self.epochs = self.microbatches = 0
         self.passes: list[Pass] = []
-        self.last_phase: Phase = "train" if training else "eval"
+        self.phase: Phase = "train" if training else "eval"
         self.last_backward = -1
         self.ready = self.idle = self.closed = False
         self.applied = self.edited = self.summarized = self.dropped = self.take_turns = False
@@ -171,11 +171,15 @@ class Progress:
         self.plan: Plan | None = None
         self.tell: Callable[[Activity], object] = id
 
-    @property
-    def phase(self) -> Phase:
-        if self.passes:
-            return self.passes[-1].phase
-        return "train" if self.training else self.last_phase
+    def enter(self, current: Pass) -> None:
+        self.passes.append(current)
+        self.phase = current.phase
+
+    def leave(self) -> None:
+        """A run that does not train stays in the phase of its last pass."""
+        self.passes.pop()
+        if self.passes or self.training:
+            self.phase = self.passes[-1].phase if self.passes else "train"
 
     @property
     def is_inferred(self) -> bool:

@@ -68,6 +68,13 @@ class FloatLedger(Ledger):
             self._reference[0] /= 2.0 ** min(round(math.log2(ratio * ranks)), 1)
         return None
 
+    def drop_if_clean(self, first: int) -> bool:
+        buffer = self._buffer
+        sound = buffer[WEIGHTS] <= 0 and buffer[WEIGHTS + 1] < math.inf
+        if clean := sound and buffer[FACTORS:] == _START[FACTORS:] and _readable():
+            buffer[first:] = _START[first:]
+        return clean
+
     def take(self, first: int) -> Tensor:
         if not _readable():
             return super().take(first)

@@ -122,6 +122,10 @@ class Ledger:
         halvings = times(ratio, ranks).log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
         self.reference.div_(halvings.clamp_max_(1).exp2_())
 
+    def drop_if_clean(self, first: int) -> bool:
+        """Do as `take` if it is known that the findings show no misuse, and say whether it is."""
+        return False
+
     def take(self, first: int) -> Tensor:
         """Return the findings, and start the buffer again from that field on."""
         findings = self._findings.clone()

@@ -297,9 +297,12 @@ class LossScaler:
 
     def take_findings(self, *, ends_step: bool) -> Tensor | None:
         """Return the evidence of misuse, if any call has counted. A step's end clears its sums."""
-        findings = self.ledger.take(0 if ends_step else FIELDS)
+        first = 0 if ends_step else FIELDS
         if ends_step:
             self._forget_window()
+        if self._size == 1 and self.ledger.drop_if_clean(first):  # Ranks must all send the same.
+            return None
+        findings = self.ledger.take(first)
         return findings if self._had_calls else None
 
     def _forget_window(self) -> None:

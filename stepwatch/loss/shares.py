@@ -113,8 +113,8 @@ class Shares(dict[Optimizer, Share]):
 
     def are_apart(self, optimizers: Sequence[Optimizer]) -> bool:
         """Whether each has a `weighted_loss` behind it, and none has all of this turn's."""
-        weighted = all(each in self and "weighted" in self[each].kinds for each in optimizers)
-        return len(optimizers) > 1 and weighted and self.missed.issuperset(optimizers)
+        apart = len(optimizers) > 1 and self.missed.issuperset(optimizers)
+        return apart and all(each in self and "weighted" in self[each].kinds for each in optimizers)
 
     def release(self, stepped: Iterable[Optimizer]) -> None:
         self.missed.clear()

@@ -114,7 +114,7 @@ class GroupedStatistics(Accumulator):
             )
 
     def slot(self, group: int) -> Callable[[Tensor, Tensor | None], None]:
-        """Return `add(tensor, due)`: a quicker `add_whole`, for as long as nothing moves the state."""
+        """Return `add(tensor, due)`: a quicker `add_whole`, until anything moves the state."""
         return self._summarize.slot(vars(self)[self._summary.name], group)
 
     def add_summaries(

@@ -130,7 +130,8 @@ class Assembly(StepEvents):
 
     def close(self) -> None:
         self.progress.closed = True
-        self.progress.passes.clear()
+        while self.progress.passes:
+            self.progress.leave()
         active.take_recorded()
         self.cleanup.close()
 

@@ -62,7 +62,7 @@ def batches_of(
 
 def _return_to(run: Run, current: Pass) -> bool:
     """End the passes that were begun inside this one, and say whether it is still open."""
-    if not any(each is current for each in run.progress.passes):
+    if current not in run.progress.passes:
         return False
     while run.progress.passes[-1] is not current:
         run.end_pass()

@@ -72,12 +72,25 @@ class Clipping:
         for name, function in clipping_functions().items():
             wrap_clipping(cleanup, function, partial(self._call, name), partial(self._trace, name))
 
-    @contextmanager
-    def undone(self, *, announced: bool) -> Iterator[None]:
-        """For the callbacks: put the unclipped gradients in place."""
+    def show_unclipped(self, tell: Callable[[], None], *, announced: bool) -> None:
+        """Have `tell` call the callbacks, with the unclipped gradients in place."""
         self._drop_outdated()
         self._announces, scaler = announced, self._scaler
         scaler.see_correction(changed=self._weighs)
+        if self._copies:
+            with self._undone(announced=announced):
+                tell()
+        else:
+            self._summary = None
+            tell()
+        self._progress.summarized &= not scaler.enabled
+        if self._norms:
+            self._correct_norms()
+        if self._clips or not scaler.given:
+            scaler.rescale()
+
+    @contextmanager
+    def _undone(self, *, announced: bool) -> Iterator[None]:
         # Whoever calls outright vouches for the gradients as they are.
         own = {p: self._copies.pop(p) for p in [*self._copies] if not self._inventory.waits(p)}
         copies = {} if announced else {p: g for p, g in own.items() if p.grad is not None}
@@ -98,12 +111,9 @@ class Clipping:
             )
             for parameter in kept:
                 parameter.grad = clipped[parameter]
-        self._progress.summarized &= not (shown or scaler.enabled)
+        self._progress.summarized &= not shown
         if changed:
             raise RuntimeError(misuse.CHANGED_AFTER_CLIPPING)
-        self._correct_norms()
-        if self._clips or not scaler.given:
-            scaler.rescale()
 
     @property
     def _is_ahead(self) -> bool:

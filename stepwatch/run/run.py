@@ -55,9 +55,8 @@ class Run(Assembly):
             goes_on = self.resumed.go_on_evaluating(
                 current, row, self.metric_states, step=self.progress.steps, allowed=may_go_on
             )
-        self.progress.passes.append(current)
+        self.progress.enter(current)
         self.rows.passes.append(row)
-        self.progress.last_phase = phase
         self._switch_metrics()
         own_row = self.rows.own(self.rows.label("start")) if phase == "train" else nullcontext(row)
         with own_row as first:
@@ -249,14 +248,16 @@ class Run(Assembly):
         self.progress.ready, self.progress.dropped = True, False
         try:
             self.corrector.correct(had_gradients=self.tracker.accumulated)
-            with self.clipping.undone(announced=announced):
-                self.watchers.hand_over_gradients()
-                self.dispatcher.call("on_gradients_ready", self.rows.step)
+            self.clipping.show_unclipped(self._show_gradients, announced=announced)
         except FreedMemoryError:
             name_freed_gradient(self.inventory)  # Whoever read it knew no name.
             raise
         finally:
             self.reduced_gradients.clear()
+
+    def _show_gradients(self) -> None:
+        self.watchers.hand_over_gradients()
+        self.dispatcher.call("on_gradients_ready", self.rows.step)
 
     def before_applying(self, optimizer: Optimizer) -> None:
         """The optimizer is about to apply the gradients as they are now."""
@@ -316,8 +317,9 @@ class Run(Assembly):
         try:
             self.dispatcher.call("on_train_step_end", self.rows.step, managed=managed)
         finally:
-            plain = loss.any_plain  # One rank with no plain loss has nothing to mix.
+            plain = loss.any_plain  # One rank with one kind of loss has nothing to mix.
             weighted = loss.corrects and (plain or self.ranks.size > 1)
+            plain &= weighted or self.ranks.size > 1
             audit = self._audit(weighted=weighted, plain=plain, ends_step=True)
             self.rows.queue(progress.steps + 1, self.rows.step, audit)
             self.metric_states.unmark()
@@ -339,7 +341,7 @@ class Run(Assembly):
             self.metric_states.drop_unclaimed()
         if current.phase == "train":
             self.metric_states.unmark()  # A step that stays open goes on from the next epoch.
-        self.progress.passes.pop()
+        self.progress.leave()
         self.rows.passes.pop()
         self.delivery.set_gates()
         self._switch_metrics()

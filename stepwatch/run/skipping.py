@@ -42,6 +42,8 @@ class Skipping:
 
     def settle(self) -> None:
         """After the managed hooks have seen the gradients."""
+        if not (self._asked or self._schedules):
+            return
         step = self._progress.steps + 1
         expected = any(schedule.due(step) for schedule in self._schedules)
         asked, wanted, self._asked, self._wanted = self._asked, self._wanted, False, False

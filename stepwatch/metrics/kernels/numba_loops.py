@@ -419,7 +419,7 @@ def read(
 def read_one(
     address: int, count: int, form: int, group: int, state: int, width: int, absolute: bool
 ) -> None:
-    """`read` for a span of one piece. In Python, to make its job would take longer than the rest."""
+    """`read` for a span of one piece. Python would take longer to make its job than to run it."""
     job = np.zeros(7 + width + 1, np.int64)
     job[2], job[3], job[4], job[5] = address, count, form, group
     read(job, 1, state, width, 1.0, absolute, False)

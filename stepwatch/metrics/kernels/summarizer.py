@@ -125,7 +125,7 @@ class Summarizer:
             self.merge_into(state, rows, groups[: len(rows)], due)
 
     def slot(self, state: Tensor, group: int) -> Callable[[Tensor, Tensor | None], None]:
-        """Return `add(tensor, due)`, which is `add_to` for one row, checked once and not compiled."""
+        """Return `add(tensor, due)`: `add_to` for one row, checked once, and for eager code."""
         groups, kernels = (group,), self._kernels(state.device)
         _check(state, groups, 1)
 

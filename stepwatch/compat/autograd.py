@@ -25,6 +25,11 @@ set_grad_enabled = _C._set_grad_enabled  # The public one makes an object at eac
 in_func_transform = _C._are_functorch_transforms_active
 
 
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return its `apply` without the half that is in Python, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def in_backward() -> bool:
     return backward_id() != -1
 

@@ -69,6 +69,8 @@ class Corrector:
             loss.reference.keep()
         loss.ledger.settle(total, topology.gradient_divisor * topology.copies, topology.stage_size)
         loss.correction = loss.ledger.factor
+        if had_gradients and loss.ledger.is_factor_one():
+            return
         # Gradients that were there and are gone have been dropped on purpose.
         any_now = self._pass.multiply(loss.correction)
         if any_now is False and not had_gradients and loss.weighted and self._size == 1:

@@ -68,6 +68,9 @@ class FloatLedger(Ledger):
             self._reference[0] /= 2.0 ** min(round(math.log2(ratio * ranks)), 1)
         return None
 
+    def is_factor_one(self) -> bool:
+        return self._factor[0] == 1 and _readable()
+
     def drop_if_clean(self, first: int) -> bool:
         buffer = self._buffer
         sound = buffer[WEIGHTS] <= 0 and buffer[WEIGHTS + 1] < math.inf

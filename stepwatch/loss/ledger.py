@@ -122,6 +122,10 @@ class Ledger:
         halvings = times(ratio, ranks).log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
         self.reference.div_(halvings.clamp_max_(1).exp2_())
 
+    def is_factor_one(self) -> bool:
+        """Whether that is known with no read from a device."""
+        return False
+
     def drop_if_clean(self, first: int) -> bool:
         """Do as `take` if it is known that the findings show no misuse, and say whether it is."""
         return False

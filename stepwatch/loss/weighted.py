@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.compat.autograd import is_forward_grad_enabled, node_class, nodes_behind
+from stepwatch.compat.autograd import in_func_transform, is_forward_grad_enabled, node_class, nodes_behind, quick_apply
 from stepwatch.compat.ops import compiled_only_inline, ordered_op
 from stepwatch.core.arguments import NUMBER
 from stepwatch.loss.call import Call, quotient, scalar
@@ -41,7 +41,7 @@ def weighted_loss(total: Tensor, weight: Tensor | float = 1) -> Tensor:
         return quotient(total, _as_tensor(weight, total))
     scaler = scalers[-1]
     call = Call(scaler.ledger, total, weight)
-    result = _Mark.apply(total, call, scaler)
+    result = (_Mark.apply if in_func_transform() else _apply_mark)(total, call, scaler)
     # The first pass of reentrant checkpointing has no graph, but unlike no_grad it gets one later.
     in_checkpoint = not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
     scaler.note(call, tracked=result.requires_grad, hidden=in_checkpoint)
@@ -90,13 +90,16 @@ class _Mark(torch.autograd.Function):
         return ctx.scaler.through_call(ctx.call, gradient), None, None
 
 
+_apply_mark, _MarkNode = quick_apply(_Mark), node_class(_Mark)
+
+
 def calls_behind(loss: Tensor) -> Iterator[Call]:
     """Find the calls that a backward pass from `loss` would go through, nearest first."""
     return (node.call for node in nodes_behind(loss.grad_fn) if is_call(node))
 
 
 def is_call(node: Any) -> bool:
-    return isinstance(node, node_class(_Mark))
+    return isinstance(node, _MarkNode)
 
 
 # Compiled code reaches the run through operators, which run Python each time and guard on nothing.

@@ -91,9 +91,10 @@ class Summary:
 
     def finish(self, state: Tensor, labels: Sequence[str | None]) -> dict[str, dict[Any, Any]]:
         """Return each statistic's values by group. The overall one replaces the first group's."""
+        if len(labels) == 1:
+            return self._finish_one(*state.tolist())
         columns = state.t().tolist()
-        if len(labels) > 1:
-            _join_into_first(columns, self._read)
+        _join_into_first(columns, self._read)
         if not all(counts := columns[0]):
             labels = list(compress(labels, counts))
             for place in self._read:
@@ -103,6 +104,13 @@ class Summary:
             values[name] = own = dict(zip(labels, map(function, *map(column, places)), strict=True))
             if function in (_std, _kurtosis):
                 values[name] = {label: value for label, value in own.items() if value is not None}
+        return values
+
+    def _finish_one(self, row: list[float]) -> dict[str, dict[Any, Any]]:
+        values: dict[str, dict[Any, Any]] = {}
+        for name, function, places in self._formulas:
+            value = function(*map(row.__getitem__, places)) if row[0] else None
+            values[name] = {} if value is None else {None: value}
         return values
 
     def stored_parts(self) -> dict[str, list[int]]:

@@ -1,6 +1,7 @@
 """What autograd knows of a tensor, and of the backward pass that is running."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import repeat
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -48,6 +49,11 @@ def begins_accumulation(keywords: Mapping[str, Any]) -> bool:
 @compiled_only_inline
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+def versions_of(tensors: Iterable[Tensor | None]) -> list[int]:
+    """With -1 for `None`."""
+    return list(map(getattr, tensors, repeat("_version"), repeat(-1)))
 
 
 def nodes_behind(*roots: Any, short_of: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:

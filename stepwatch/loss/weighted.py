@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.compat.autograd import in_func_transform, is_forward_grad_enabled, node_class, nodes_behind, quick_apply
+from stepwatch.compat.autograd import (
+    in_func_transform,
+    is_forward_grad_enabled,
+    node_class,
+    nodes_behind,
+    quick_apply,
+)
 from stepwatch.compat.ops import compiled_only_inline, ordered_op
 from stepwatch.core.arguments import NUMBER
 from stepwatch.loss.call import Call, quotient, scalar

@@ -102,7 +102,7 @@ class Assembly(StepEvents):
         if progress.training and not self.grad_scaler.given:
             ScalerSearch(self.grad_scaler, progress.optimizers, inventory).attach(cleanup)
         if settings.callbacks and progress.training:
-            self.tracker.failed_backward.watch(cleanup)
+            self.tracker.passes.watch_entry(cleanup)
         outputs_are_read = bool(callbacks.readers("outputs", "on_microbatch_end"))
         self.results = Results(progress, self.loss, outputs_are_read, self.on_result, notify)
         self.delivery = Delivery(progress, capture, self.model, settings.graphs, self.warn_once)

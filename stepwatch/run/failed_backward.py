@@ -1,15 +1,10 @@
 """Backward passes that raise, and leave a part of their gradients behind."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from stepwatch.compat.autograd import BACKWARD_ENTRY, begins_accumulation
-from stepwatch.compat.ops import compiled_only_inline, never_a_frame
-from stepwatch.compat.patches import wrap_method
+from stepwatch.compat.ops import compiled_only_inline
 from stepwatch.core.capture import Capture
 from stepwatch.core.progress import Progress
 from stepwatch.distributed.gradient_source import stored_values
@@ -26,19 +21,13 @@ _UNUSABLE = (
 
 @dataclass(eq=False)
 class FailedBackward:
-    """Starts the step again when a pass raises, and lets it go on only from zeroed gradients.
-
-    Autograd tells no hook of a failure, so its entry is wrapped.
-    """
+    """Starts the step again when a pass raises, and lets it go on only from zeroed gradients."""
 
     _progress: Progress
     _capture: Capture
     _inventory: Inventory
     _restart_step: Callable[[], None]
     _error: str | None = None  # Only its name: the error would keep the pass's memory alive.
-
-    def watch(self, cleanup: ExitStack) -> None:
-        wrap_method(cleanup, torch.autograd, BACKWARD_ENTRY, self._run_backward)
 
     @compiled_only_inline
     def require_zeroed(self) -> None:
@@ -49,20 +38,8 @@ class FailedBackward:
                 raise RuntimeError(_UNUSABLE.format(step=step, error=self._error))
             self._error = None
 
-    @never_a_frame
-    def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # The failure of a pass inside another, as in reentrant checkpointing, reaches the outer.
-        if not begins_accumulation(kwargs):
-            return original(*args, **kwargs)
-        self.require_zeroed()
-        try:
-            return original(*args, **kwargs)
-        except BaseException as error:
-            self._forfeit(type(error).__name__, roots=args[0])
-            raise
-
     @compiled_only_inline
-    def _forfeit(self, error: str, roots: Sequence[Any]) -> None:
+    def forfeit(self, error: str, roots: Sequence[Any]) -> None:
         progress = self._progress
         if not any(getattr(root, "requires_grad", True) for root in roots):
             return  # It never began.

@@ -3,21 +3,20 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.hooks import RemovableHandle
 
-from stepwatch.compat.autograd import backward_id, in_backward, queue_after_backward
+from stepwatch.compat.autograd import backward_id, in_backward
 from stepwatch.compat.barrier import contained, remove_step_hook
-from stepwatch.compat.ops import compiled_only_inline, not_compiled
+from stepwatch.compat.ops import not_compiled
 from stepwatch.core.capture import Capture
 from stepwatch.core.progress import Progress
-from stepwatch.distributed.gradient_source import any_nonzero, fingerprint
+from stepwatch.distributed.gradient_marks import GradientMarks
+from stepwatch.distributed.gradient_source import any_nonzero
 from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.topology import wrapper_ranks
@@ -27,11 +26,10 @@ from stepwatch.loss.grad_scaler import Scaler
 from stepwatch.loss.ledger import CARRIED
 from stepwatch.loss.scaler import LossScaler
 from stepwatch.run import active
+from stepwatch.run.backward_passes import SENTINELS, BackwardPasses
 from stepwatch.run.failed_backward import FailedBackward, gradients_are_zero
 from stepwatch.run.setup import refuse_unsupported
 from stepwatch.run.turns import Turns
-
-_SENTINELS = 4
 
 
 class StepEvents(Protocol):
@@ -56,11 +54,7 @@ class StepEvents(Protocol):
 
 @dataclass(eq=False)
 class GradientTracker:
-    """Finds the step's boundaries where nobody announces them, and notices misuse.
-
-    Until `gradients_ready` has been called outright, every parameter has a hook, so that clipping
-    before it cannot go unseen. From then on a few parameters of each optimizer are enough.
-    """
+    """Finds the step's boundaries where nobody announces them, and notices misuse."""
 
     _events: StepEvents
     _progress: Progress
@@ -75,23 +69,22 @@ class GradientTracker:
         self._optimizers = self._progress.optimizers
         self._optimizer_hooks = ExitStack()
         self._inside_step = self._announced = False
-        self._hooks: dict[Tensor, RemovableHandle] = {}
-        self._after_backward: dict[Tensor, tuple[int, int]] = {}
         self._changed_unseen: frozenset[Tensor] = frozenset()
         self._left_unstepped = False
         # Here, since hooks are also registered in calls that the user makes outright.
-        hooks = self._on_gradient, self._on_reached, self._post_step_hook
-        for entry in *hooks, self._remember, self._before_applying:
+        for entry in self._post_step_hook, self._before_applying:
             vars(self)[entry.__name__] = contained(entry)
         step = self._progress, self._capture, self._inventory
-        self.failed_backward = FailedBackward(*step, self._events.restart_step)
+        self._failed = FailedBackward(*step, self._events.restart_step)
         self.turns = Turns(*step, self._loss, self._corrector, self._scaler, self._withdrawn)
+        kept = self._scaler.unclipped, self.turns.reached
+        self.passes = BackwardPasses(*step, self._failed, self._on_pass, *kept)
 
     def attach(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         cleanup.enter_context(self._optimizer_hooks)
         cleanup.callback(remove_step_hook, register_optimizer_step_post_hook(self._post_step_hook))
-        cleanup.callback(self._hook, [])
+        cleanup.callback(self.passes.unhook)
         listeners = self.excuse, self._before_step, self._after_step, self.turns.close
         self._scaler.attach(cleanup, *listeners)
         self.hook_optimizers()
@@ -112,51 +105,61 @@ class GradientTracker:
             hooks.callback(remove_step_hook, optimizer.register_step_pre_hook(self._pre_step_hook))
         self._inventory.list_parameters()
         self.turns.watch(self._cleanup)
-        self._hook([])
-        self._hook(self._inventory.parameters if self._optimizers else [])
+        self.passes.cover_all()
 
     @property
     def accumulated(self) -> bool:
         """Whether a backward pass of this step has left gradients."""
-        return bool(self._after_backward)
+        return self.passes.marks.any_present
 
     def resume(self, stepped: list[Optimizer], *, after_backward: bool) -> None:
         """Take the gradients as they are now, on either side of a graph."""
-        self._progress.stepped, self._after_backward = list(stepped), {}
+        self._progress.stepped, self.passes.marks = list(stepped), GradientMarks()
         self._progress.applied = self._progress.ready and bool(stepped)
         if after_backward:
-            self._remember()
+            self.passes.remember()
 
     def before_backward(self) -> None:
         """Hear from the loss that a backward pass begins, before it has changed any gradient."""
         if self._progress.last_backward == backward_id():
             return
-        self.failed_backward.require_zeroed()  # A graph's replay does not enter autograd.
-        if earlier := self._sample():
+        self._failed.require_zeroed()  # A graph's replay does not enter autograd.
+        marks = self.passes.marks  # Inside one backward(), they are of the pass before it.
+        if (
+            marks.any_present
+            and not self.passes.is_heard
+            and (earlier := marks.present(self._sampled))
+        ):
             gradients = [g for p in earlier if (g := self._inventory.gradient_of(p)) is not None]
             if self._left_unstepped:
                 if gradients and self._loss.scaling is not None:
                     self._loss.ledger.flag(CARRIED, any_nonzero(gradients))
-            elif not self._progress.ready and self._all_changed(earlier):
+            elif not self._progress.ready and marks.none_is_left(self._sampled):
                 # A zero_grad() with no step: the weight so far no longer stands behind anything.
                 discarded = torch.ones((), dtype=torch.bool, device=self._capture.device)
                 if gradients:
                     discarded = ~any_nonzero(gradients).to(self._capture.device)
                 self._events.on_discard(discarded)
         self._left_unstepped = False
-        self._on_gradient()
+        self.passes.hear()
 
     def were_zeroed(self) -> bool:
         """Whether what the step's backward passes left is gone. It may read from the device."""
-        if self._left_unstepped or self._progress.ready or not (earlier := self._sample()):
+        marks = self.passes.marks
+        if (
+            self._left_unstepped
+            or self._progress.ready
+            or not marks.any_present
+            or self._sampled == 0
+        ):
             return False
-        return self._all_changed(earlier) and gradients_are_zero(self._inventory)
+        return marks.none_is_left(self._sampled) and gradients_are_zero(self._inventory)
 
     def finalize(
         self, named: Sequence[Optimizer], *, only: bool, announced: bool, read: bool
     ) -> None:
         """Check and unscale an update's gradients. `named` and `only` are those of `Turns`."""
-        self.failed_backward.require_zeroed()
+        self._failed.require_zeroed()
         self._inventory.follow_optimizers(may_survey=not self._capture.armed)
         self.turns.begin_update(named, only=only)
         step = self._progress.steps + 1
@@ -189,13 +192,12 @@ class GradientTracker:
         self.end_turn()
         self._left_unstepped = not self._progress.stepped and not self._capture.armed
         if not self._left_unstepped:
-            self._after_backward = {}
+            self.passes.marks = GradientMarks()
         self._progress.stepped = []
-        few = self._announced and not self._progress.take_turns
-        self._hook(self._sentinels() if few else self._inventory.parameters)
+        self.passes.cover_next_step(announced=self._announced)
 
     def _withdrawn(self, optimizers: list[Optimizer]) -> None:
-        self._remember()
+        self.passes.remember()
         self._events.on_withdrawn(optimizers)
 
     def _may_be_synced_by_hand(self) -> bool:
@@ -204,74 +206,18 @@ class GradientTracker:
         wrapped = wrapper_ranks(inventory.modules, None, size)
         return size > 1 and bool(inventory.layouts or not wrapped or len(wrapped.ranks) < size)
 
-    def _sentinels(self) -> list[Tensor]:
-        chosen = []
-        for optimizer in self._optimizers:
-            own = list(held_by(optimizer))
-            spread = [*own[:: max(1, len(own) // (_SENTINELS - 1))], *own[-1:]]
-            chosen += [p for p in spread if p.requires_grad] or own
-        return chosen
+    def _on_pass(self) -> None:
+        self._changed_unseen = frozenset()
+        self._events.on_backward()
 
-    def _hook(self, parameters: list[Tensor]) -> None:
-        # Networks that take turns are often frozen but for their own.
-        several = self._inventory.optimized if len(self._optimizers) > 1 else ()
-        trained = [
-            p for p in parameters if p.requires_grad or (id(p) in several and p.is_floating_point())
-        ]
-        if set(map(id, trained)) == set(map(id, self._hooks)):
-            return
-        wanted = dict.fromkeys(p for p in trained if p.is_leaf and not nn.parameter.is_lazy(p))
-        for parameter in self._hooks.keys() - wanted.keys():
-            self._hooks.pop(parameter).remove()
-        for parameter in wanted:
-            if parameter not in self._hooks:
-                needed, parameter.requires_grad = parameter.requires_grad, True
-                hook = self._on_reached if several else self._on_gradient
-                self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
-                parameter.requires_grad = needed
-
-    @compiled_only_inline
-    def _on_reached(self, parameter: Tensor) -> None:
-        self._on_gradient(parameter)
-        if not self._capture.armed:
-            self.turns.reached.append(parameter)
-
-    @compiled_only_inline
-    def _on_gradient(self, parameter: Tensor | None = None) -> None:
-        if self._scaler.unclipped and parameter is not None:
-            self._scaler.unclipped.pop(parameter, None)
-        task = backward_id()
-        if task != self._progress.last_backward and task != -1:
-            self._progress.last_backward, self._changed_unseen = task, frozenset()
-            self._progress.tell("backward")
-            self._events.on_backward()
-            queue_after_backward(self._remember_last)
-
-    @compiled_only_inline
-    def _remember_last(self) -> None:
-        """Queue once more, to come after what DDP and FSDP have queued in this pass."""
-        queue_after_backward(self._remember)
-
-    @compiled_only_inline
-    def _remember(self) -> None:
-        self._after_backward = {p: fingerprint(p) for p in self._hooks if p.grad is not None}
-
-    def _sample(self) -> list[Tensor]:
-        """Return a few of the parameters that the last backward pass left with a gradient."""
+    @property
+    def _sampled(self) -> int | None:
+        """How many of the gradients that the last pass left stand for them all."""
         # FSDP1 moves gradients aside during each forward pass.
-        if self._inventory.flattened:
-            return []
-        return list(islice(self._after_backward, None if self._progress.take_turns else _SENTINELS))
-
-    def _all_changed(self, parameters: list[Tensor]) -> bool:
-        return all(fingerprint(p) != self._after_backward[p] for p in parameters)
+        return 0 if self._inventory.flattened else None if self._progress.take_turns else SENTINELS
 
     def _changes(self) -> list[Tensor]:
-        return [
-            p
-            for p, seen in self._after_backward.items()
-            if p.grad is not None and p not in self._scaler.unclipped and fingerprint(p) != seen
-        ]
+        return [p for p in self.passes.marks.changed() if p not in self._scaler.unclipped]
 
     def _changed(self) -> bool:
         """Whether any gradient was changed, apart from those that wait for another update."""
@@ -283,7 +229,7 @@ class GradientTracker:
         """Make a change to the gradients that is accounted for, such as unscaling them."""
         self._changed_unseen = self._changed_unseen.union(self._changes())
         result = change()
-        self._remember()
+        self.passes.remember()
         return result
 
     @not_compiled

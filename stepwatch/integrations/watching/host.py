@@ -64,7 +64,7 @@ class WatchingHost(Host):
         if run.inventory.flattened:  # With `use_orig_params`, no hook of a parameter is called.
             for root in roots:
                 if isinstance(root, Tensor) and root.grad_fn is not None:
-                    root.register_hook(lambda _: run.tracker._on_gradient())
+                    root.register_hook(lambda _: run.tracker.passes.hear())
         if run.tracker.were_zeroed():
             run.on_discard(torch.ones((), dtype=torch.bool, device=run.device))
 

@@ -49,13 +49,8 @@ class StepLoss(StepAccumulator):
         self.add_state("sums", torch.zeros(FIELDS, dtype=torch.float64), "sum")
 
     def update(self, sums: Tensor) -> None:
-        """Take the step's. No graph holds this state, so `take` can hand over a new tensor."""
-        vars(self)["sums"] = sums.clone() if self._shares is None else self._shares.outer(sums)
-
-    @property
-    def own(self) -> Tensor:
-        """The copy of this rank's sums."""
-        return self.sums if self._shares is None else self.sums[0]
+        """Take a copy of the step's. No graph holds this state, so it need not stay in place."""
+        vars(self)["sums"] = sums if self._shares is None else self._shares.outer(sums)
 
     def take(self) -> Partials:
         return {"sums": Partial(_SUMS, self.sums)}
@@ -141,18 +136,18 @@ class MicrobatchLoss(Callback):
 
     @late
     def on_train_step_end(self, state: State) -> None:
-        self._step_loss.update(state.losses.window)
+        self._step_loss.update(sums := state.losses.ledger.copy_window())
         if not state.progress.skipping:
-            self._add_step(self._step_loss.own)
+            self._add_step(sums)
         self._carried = None
         state.log("train", self._step_loss, exact=True, finish=StepLoss.finish)
 
     @late
     def on_epoch_end(self, state: State) -> None:
         if state.phase == "train":  # It may end inside a step.
-            self._add_step(state.losses.window)
+            self._add_step(sums := state.losses.ledger.copy_window())
             self._catch_up()
-            self._carried = state.losses.window.clone()
+            self._carried = sums
         if state.phase != "predict":
             key = "train/epoch_loss" if state.phase == "train" else "eval/loss"
             key += "" if state.loader is None else f"/{state.loader}"

@@ -25,6 +25,8 @@ class GradientMarks:
 
     def present(self, limit: int | None = None) -> list[Tensor]:
         """Return the first so many of the parameters that had a gradient."""
+        if not self.any_present:
+            return []
         return list(islice(compress(self._parameters, map(ne, self._ids, repeat(_ABSENT))), limit))
 
     def differ(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Sequence
 from ctypes import c_float
 from typing import Any
 
@@ -13,6 +14,7 @@ from stepwatch.compat.tensors import count_dispatch_modes, count_function_modes,
 from stepwatch.core.progress import FIELDS, WEIGHT
 from stepwatch.loss.ledger import FACTORS, START, WEIGHTS, Ledger, Power, loss_dtype
 
+_NO_TENSORS = {int, float, type(None)}
 _CPU = torch.device("cpu")
 _START = array("d", START)
 
@@ -30,7 +32,7 @@ class FloatLedger(Ledger):
             return super().open(total, weight)
         weight = _number(weight)
         value = _number(total) if weight else 0.0
-        entry = torch.frombuffer(array("d", (value, weight, weight, 1)), dtype=torch.float64)
+        entry = _tensor((value, weight, weight, 1))
         return entry, _scalar(value / (weight or 1), loss_dtype(total))
 
     def pass_back(
@@ -68,6 +70,9 @@ class FloatLedger(Ledger):
             self._reference[0] /= 2.0 ** min(round(math.log2(ratio * ranks)), 1)
         return None
 
+    def copy_window(self) -> Tensor:
+        return _tensor(self._buffer[:FIELDS].tolist()) if _readable() else super().copy_window()
+
     def is_factor_one(self) -> bool:
         return self._factor[0] == 1 and _readable()
 
@@ -81,7 +86,7 @@ class FloatLedger(Ledger):
     def take(self, first: int) -> Tensor:
         if not _readable():
             return super().take(first)
-        findings = torch.frombuffer(bytearray(self._buffer[FIELDS:]), dtype=torch.float64)
+        findings = _tensor(self._buffer[FIELDS:].tolist())
         self._buffer[first:] = _START[first:]
         return findings
 
@@ -99,18 +104,23 @@ def _floats(tensor: Tensor) -> Any:
 
 
 def _number(value: Any) -> float:
-    return value.tolist() if isinstance(value, Tensor) else value  # type: ignore[return-value]
+    return value.tolist() if type(value) is Tensor else value  # type: ignore[return-value]
 
 
 def _readable(*values: Any) -> bool:
     if is_dynamo_compiling() or count_dispatch_modes() or count_function_modes():
         return False
     for each in values:
-        if isinstance(each, Tensor) and not (
-            type(each) is Tensor and each.is_cpu and has_storage(each)
-        ):
+        if type(each) is Tensor:
+            if not (each.is_cpu and has_storage(each)):
+                return False
+        elif type(each) not in _NO_TENSORS:
             return False
     return True
+
+
+def _tensor(values: Sequence[float]) -> Tensor:
+    return torch.frombuffer(array("d", values), dtype=torch.float64)
 
 
 def _scalar(value: float, dtype: torch.dtype) -> Tensor:

@@ -122,6 +122,9 @@ class Ledger:
         halvings = times(ratio, ranks).log2_().round_().nan_to_num_(0.0, 0.0, 0.0)
         self.reference.div_(halvings.clamp_max_(1).exp2_())
 
+    def copy_window(self) -> Tensor:
+        return self.window.clone()
+
     def is_factor_one(self) -> bool:
         """Whether that is known with no read from a device."""
         return False

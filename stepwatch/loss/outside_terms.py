@@ -56,7 +56,8 @@ class OutsideTerms:
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad"):  # From autograd.grad(), as when the compiler traces.
             return original(*args, **kwargs)
-        outer, hooks = self._start, list[RemovableHandle]()
+        outer = self._start
+        hooks: list[RemovableHandle] = []
         try:
             self._look_at(args[0], args[1], hooks)
             return original(*args, **kwargs)

@@ -388,7 +388,9 @@ class LossScaler:
             self.reference.seed(call.entry[DIVISOR], scaled=scale is not None)
 
     def _enter(self, microbatch: Microbatch, call: Call) -> None:
-        entry = call.entry.to(self._device)  # A model may span devices.
+        entry = call.entry
+        if call.device != self._device:  # A model may span devices.
+            entry = entry.to(self._device)
         microbatch.entry = entry if microbatch.entry is None else microbatch.entry + entry
         microbatch.dtype, self._had_calls = call.dtype, True
 

@@ -1,7 +1,7 @@
 """Hears of the backward passes that reach the run's parameters."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from operator import attrgetter
@@ -26,6 +26,7 @@ from stepwatch.distributed.gradient_marks import GradientMarks
 from stepwatch.distributed.gradient_source import GradientSource
 from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.inventory import Inventory
+from stepwatch.loss.weighted import is_call
 from stepwatch.run.failed_backward import FailedBackward
 
 SENTINELS = 4
@@ -114,7 +115,7 @@ class BackwardPasses:
         # The failure of a pass inside another, as in reentrant checkpointing, reaches the outer.
         if not begins_accumulation(kwargs):
             return original(*args, **kwargs)
-        before = self._enter()
+        before = self._enter(args[0])
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
@@ -125,12 +126,15 @@ class BackwardPasses:
         return result
 
     @compiled_only_inline
-    def _enter(self) -> GradientMarks | None:
+    def _enter(self, roots: Sequence[Any]) -> GradientMarks | None:
         self._failed.require_zeroed()
         if self._unclipped and self._has_one_hook:
             self._hook(self._marked)
         self._inside_entry = True
-        return GradientMarks(self._inventory.parameters) if self._has_one_hook else None
+        # A pass from a `weighted_loss` tells of itself.
+        tells = len(roots) == 1 and is_call(getattr(roots[0], "grad_fn", None))
+        may_miss = self._has_one_hook and not tells
+        return GradientMarks(self._inventory.parameters) if may_miss else None
 
     @compiled_only_inline
     def _leave(self, before: GradientMarks | None) -> None:

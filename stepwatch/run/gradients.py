@@ -124,17 +124,13 @@ class GradientTracker:
         if self._progress.last_backward == backward_id():
             return
         self._failed.require_zeroed()  # A graph's replay does not enter autograd.
-        marks = self.passes.marks  # Inside one backward(), they are of the pass before it.
-        if (
-            marks.any_present
-            and not self.passes.is_heard
-            and (earlier := marks.present(self._sampled))
-        ):
+        # Inside one backward(), the marks are of the pass before it.
+        if not self.passes.is_heard and (earlier := self.passes.marks.present(self._sampled)):
             gradients = [g for p in earlier if (g := self._inventory.gradient_of(p)) is not None]
             if self._left_unstepped:
                 if gradients and self._loss.scaling is not None:
                     self._loss.ledger.flag(CARRIED, any_nonzero(gradients))
-            elif not self._progress.ready and marks.none_is_left(self._sampled):
+            elif not self._progress.ready and self.passes.marks.none_is_left(self._sampled):
                 # A zero_grad() with no step: the weight so far no longer stands behind anything.
                 discarded = torch.ones((), dtype=torch.bool, device=self._capture.device)
                 if gradients:
@@ -146,12 +142,7 @@ class GradientTracker:
     def were_zeroed(self) -> bool:
         """Whether what the step's backward passes left is gone. It may read from the device."""
         marks = self.passes.marks
-        if (
-            self._left_unstepped
-            or self._progress.ready
-            or not marks.any_present
-            or self._sampled == 0
-        ):
+        if self._left_unstepped or self._progress.ready or not marks.present(self._sampled):
             return False
         return marks.none_is_left(self._sampled) and gradients_are_zero(self._inventory)
 

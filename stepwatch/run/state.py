@@ -79,7 +79,8 @@ class RunState(State):
         shared = running.bound.read_only and running.due is None
         reader = running.bound.callback._schedule, frozenset(columns)
         found = run.gradient_pass.summary(reader, reduced, shared=shared, alone=applying)
-        return found._replace(columns=reader[1])  # Which others there are is a matter of chance.
+        # Which other columns there are is a matter of chance.
+        return found if found.columns == reader[1] else found._replace(columns=reader[1])
 
     def log(
         self, key: str, value: Any, weight: Any = 1, *, exact: bool = False, finish: Any = None

@@ -16,14 +16,15 @@ class Capture:
     Attributes:
         armed: From now on storage stays fixed, and there are flags.
         gated: Whether `flag` returns gates, for work in the graph of a single module.
-        call_hook: While a region is warmed up or captured, what runs the hooks inside it.
+        in_region: Whether this is the warm-up or capture of a graph whose replays we will hear of.
+        call_hook: Meanwhile, what runs the hooks inside it.
         queues: Where watchers keep pieces from a backward pass until the gradients are ready.
     """
 
     on_cpu: ClassVar[bool] = False  # Set by the stand-in for a CUDA graph, while it captures.
 
     def __init__(self, device: torch.device) -> None:
-        self.armed = self.gated = False
+        self.armed = self.in_region = self.gated = False
         self.call_hook: Callable[..., Any] | None = None
         self.queues: list[list[Piece]] = []
         self.device, self._on_cuda = device, device.type == "cuda"
@@ -36,11 +37,6 @@ class Capture:
         """Whether a graph is being captured at this moment."""
         on_cuda = self._on_cuda and torch.cuda.is_current_stream_capturing()
         return on_cuda or Capture.on_cpu
-
-    @property
-    def in_region(self) -> bool:
-        """Whether this is the warm-up or the capture of a graph whose replays we will hear of."""
-        return self.call_hook is not None
 
     @property
     def unannounced(self) -> bool:

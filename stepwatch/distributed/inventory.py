@@ -98,8 +98,8 @@ class Inventory:
 
     def follow_optimizers(self, *, may_survey: bool) -> None:
         """Take in groups that were added to an optimizer, and parameters that are new with them."""
-        groups = (group["params"] for each in self._optimizers for group in each.param_groups)
-        if sum(map(len, groups)) != self._held_count:
+        sizes = [len(group["params"]) for each in self._optimizers for group in each.param_groups]
+        if sum(sizes) != self._held_count:
             self.list_parameters()
         # Their layout would take all ranks to work out, and perhaps not all have come here.
         if self.unsurveyed and may_survey and self.ranks.size == 1:

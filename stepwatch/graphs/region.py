@@ -116,12 +116,12 @@ class Region:
         position = run.progress.steps, run.progress.microbatch, run.progress.last_backward
         run.tracker.resume(run.progress.stepped, after_backward=False)
         schedulers = optimizers.refusing_scheduler_steps(run.setup.optimizers)
-        run.capture.call_hook = self._hooks.call
+        run.capture.in_region, run.capture.call_hook = True, self._hooks.call
         try:
             with schedulers if self._warm is None else nullcontext():
                 yield
         finally:
-            run.capture.call_hook = None
+            run.capture.in_region, run.capture.call_hook = False, None
         if run.progress.steps != position[0] or run.progress.microbatch is not position[1]:
             raise CaptureError(
                 "A graph can hold one item of loop.epoch() and one optimizer step at most. To "

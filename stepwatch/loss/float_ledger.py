@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from stepwatch.compat.tensors import count_dispatch_modes, count_function_modes, has_storage
-from stepwatch.core.progress import FIELDS, WEIGHT
+from stepwatch.core.progress import COUNT, DIVISOR, FIELDS, TOTAL, WEIGHT
 from stepwatch.loss.ledger import FACTORS, START, WEIGHTS, Ledger, Power, loss_dtype
 
-_NO_TENSORS = {int, float, type(None)}
 _CPU = torch.device("cpu")
 _START = array("d", START)
 
@@ -27,64 +26,71 @@ class FloatLedger(Ledger):
         self._buffer, self._reference = _floats(self.buffer), _floats(self.reference)
         self._factor = _floats(self.factor)
 
-    def open(self, total: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor]:
-        if not _readable(total, weight):
+    def open(self, total: Any, weight: Any) -> tuple[Tensor, Tensor]:
+        is_number = type(weight) is int or type(weight) is float
+        if not (_is_unwatched() and _is_plain(total) and (is_number or _is_plain(weight))):
             return super().open(total, weight)
-        weight = _number(weight)
-        value = _number(total) if weight else 0.0
-        entry = _tensor((value, weight, weight, 1))
-        return entry, _scalar(value / (weight or 1), loss_dtype(total))
+        weight = weight if is_number else weight.tolist()
+        value = total.tolist() if weight else 0.0
+        return _tensor((value, weight, weight, 1)), _scalar(
+            value / (weight or 1), loss_dtype(total)
+        )
 
     def pass_back(
-        self, entry: Tensor, gradient: Tensor, number: float, power: Power, *, relative: bool
+        self, entry: Tensor, gradient: Any, number: float, power: Power, *, relative: bool
     ) -> Tensor:
-        if gradient.requires_grad or not _readable(gradient):
+        if gradient.requires_grad or not (_is_unwatched() and _is_plain(gradient)):
             return super().pass_back(entry, gradient, number, power, relative=relative)
-        rounded = float if gradient.dtype == torch.float64 else _single
-        weight = entry.tolist()[WEIGHT]
-        passed = rounded(_number(gradient) * rounded(number * weight if power == 1 else number))
-        passed = _divided(passed, rounded(weight)) if power == -1 else passed
-        passed = _divided(passed, self._reference[0]) if relative else passed
-        return _scalar(passed if weight else 0.0, gradient.dtype)
+        weight, passed, dtype = entry.tolist()[WEIGHT], gradient.tolist(), gradient.dtype
+        rounded = float if dtype is torch.float64 else _single
+        if (factor := number * weight if power == 1 else number) != 1:
+            passed = rounded(passed * rounded(factor))
+        if power == -1:
+            passed = _divided(passed, rounded(weight))
+        if relative:
+            passed = _divided(passed, self._reference[0])
+        return _scalar(passed if weight else 0.0, dtype)
 
-    def count(
-        self, entry: Tensor, gradient: Tensor | None, number: float, scale: Tensor | None
-    ) -> None:
-        if not _readable(entry, gradient, scale):
+    def count(self, entry: Tensor, gradient: Any, number: float, scale: Tensor | None) -> None:
+        on_cpu = entry.is_cpu and (scale is None or scale.is_cpu)
+        if not (on_cpu and _is_unwatched() and (gradient is None or _is_plain(gradient))):
             return super().count(entry, gradient, number, scale)
-        fields = entry.tolist()
-        for field, value in enumerate(fields):
-            self._buffer[field] += value
-        self._stretch(WEIGHTS, fields[WEIGHT])
+        buffer, (total, divisor, weight, count) = self._buffer, entry.tolist()
+        buffer[TOTAL] += total
+        buffer[DIVISOR] += divisor
+        buffer[WEIGHT] += weight
+        buffer[COUNT] += count
+        self._stretch(WEIGHTS, weight)
         if gradient is not None:
-            factor = _number(gradient) * number
-            self._stretch(FACTORS, factor if scale is None else _divided(factor, scale.item()))
+            factor = gradient.tolist() * number
+            if (factor := factor if scale is None else _divided(factor, scale.item())) != 1:
+                self._stretch(FACTORS, factor)
         return None
 
-    def settle(self, weight: Tensor, number: float, ranks: int) -> None:
-        if not _readable():
+    def settle(self, weight: Any, number: float, ranks: int) -> None:
+        if not _is_unwatched():
             return super().settle(weight, number, ranks)
-        ratio = _divided(self._reference[0], _number(weight))
+        ratio = _divided(self._reference[0], weight.tolist())
         self._factor[0] = ratio * number if math.isfinite(ratio * number) else 1.0
         if 0 < ratio * ranks < math.inf:
             self._reference[0] /= 2.0 ** min(round(math.log2(ratio * ranks)), 1)
         return None
 
     def copy_window(self) -> Tensor:
-        return _tensor(self._buffer[:FIELDS].tolist()) if _readable() else super().copy_window()
+        return _tensor(self._buffer[:FIELDS].tolist()) if _is_unwatched() else super().copy_window()
 
     def is_factor_one(self) -> bool:
-        return self._factor[0] == 1 and _readable()
+        return self._factor[0] == 1 and _is_unwatched()
 
     def drop_if_clean(self, first: int) -> bool:
         buffer = self._buffer
         sound = buffer[WEIGHTS] <= 0 and buffer[WEIGHTS + 1] < math.inf
-        if clean := sound and buffer[FACTORS:] == _START[FACTORS:] and _readable():
+        if clean := sound and buffer[FACTORS:] == _START[FACTORS:] and _is_unwatched():
             buffer[first:] = _START[first:]
         return clean
 
     def take(self, first: int) -> Tensor:
-        if not _readable():
+        if not _is_unwatched():
             return super().take(first)
         findings = _tensor(self._buffer[FIELDS:].tolist())
         self._buffer[first:] = _START[first:]
@@ -103,20 +109,12 @@ def _floats(tensor: Tensor) -> Any:
     return tensor.view(-1).numpy().data
 
 
-def _number(value: Any) -> float:
-    return value.tolist() if type(value) is Tensor else value  # type: ignore[return-value]
+def _is_unwatched() -> bool:
+    return not (is_dynamo_compiling() or count_dispatch_modes() or count_function_modes())
 
 
-def _readable(*values: Any) -> bool:
-    if is_dynamo_compiling() or count_dispatch_modes() or count_function_modes():
-        return False
-    for each in values:
-        if type(each) is Tensor:
-            if not (each.is_cpu and has_storage(each)):
-                return False
-        elif type(each) not in _NO_TENSORS:
-            return False
-    return True
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and has_storage(tensor)
 
 
 def _tensor(values: Sequence[float]) -> Tensor:
@@ -124,7 +122,8 @@ def _tensor(values: Sequence[float]) -> Tensor:
 
 
 def _scalar(value: float, dtype: torch.dtype) -> Tensor:
-    value = value if dtype == torch.float64 else _single(value)  # torch refuses to overflow.
+    if abs(value) > 1e38 and dtype is not torch.float64:
+        value = _single(value)  # torch refuses to overflow.
     return torch.scalar_tensor(value, dtype=dtype, device=_CPU)
 
 

@@ -141,7 +141,13 @@ class Assembly(StepEvents):
         # A skip is settled once everyone who may ask for one has had a turn.
         ready = hooks["on_gradients_ready"] = list(hooks["on_gradients_ready"])
         asking = [n for n, bound in enumerate(ready, 1) if bound.managed or bound.priority <= 0]
-        settle = Bound(Callback(), lambda _: self.skipping.settle(), managed=False, read_only=True)
+        settle = Bound(
+            Callback(),
+            "on_gradients_ready",
+            lambda _: self.skipping.settle(),
+            managed=False,
+            read_only=True,
+        )
         ready.insert(max(asking, default=0), settle)
         for hook, bounds in hooks.items():
             self.dispatcher.bind(hook, bounds)

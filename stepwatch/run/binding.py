@@ -21,6 +21,7 @@ _IMPLIED = {
 
 class Bound(NamedTuple):
     callback: Callback
+    hook: str
     function: Callable[..., None]
     priority: float = 0
     managed: bool = True
@@ -108,12 +109,19 @@ class Callbacks:
 def _bound(callback: Callback, hook: str) -> Iterator[Bound]:
     for kind in reversed(type(callback).__mro__):
         if isinstance(marked := vars(kind).get(hook), Hook):
-            function = MethodType(marked.function, callback)
+            function = _as_called(hook, MethodType(marked.function, callback))
             ways = marked.priority, marked.managed, marked.read_only, marked.events
-            yield Bound(callback, function, *ways)
+            yield Bound(callback, hook, function, *ways)
     method = getattr(callback, hook)
     if getattr(method, "__func__", None) is not getattr(Callback, hook):
-        yield Bound(callback, method)
+        yield Bound(callback, hook, _as_called(hook, method))
+
+
+def _as_called(hook: str, method: Callable[..., None]) -> Callable[..., None]:
+    """At a report, each gets rows of its own."""
+    if hook != "on_report":
+        return method
+    return lambda state, rows: method(state, [dict(row) for row in rows])
 
 
 def _declaration(callback: Callback) -> Declaration:

@@ -76,17 +76,18 @@ class Clipping:
         """Have `tell` call the callbacks, with the unclipped gradients in place."""
         self._drop_outdated()
         self._announces, scaler = announced, self._scaler
-        scaler.see_correction(changed=self._weighs)
+        if scaled := scaler.enabled:
+            scaler.see_correction(changed=self._weighs)
         if self._copies:
             with self._undone(announced=announced):
                 tell()
         else:
             self._summary = None
             tell()
-        self._progress.summarized &= not scaler.enabled
+        self._progress.summarized &= not scaled
         if self._norms:
             self._correct_norms()
-        if self._clips or not scaler.given:
+        if scaled and (self._clips or not scaler.given):
             scaler.rescale()
 
     @contextmanager

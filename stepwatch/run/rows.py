@@ -82,12 +82,12 @@ class Rows:
         if not rows:
             return
         try:
-            self._dispatcher.call("on_before_report", None, lambda: (rows,))
+            self._dispatcher.call("on_before_report", None, rows)
             for row in rows if self._callbacks.managed("on_before_report") else ():
                 row |= {key: float(value) for key, value in row.items() if key != "step"}
         finally:
             self._reporter.write(rows)
-        self._dispatcher.call("on_report", None, lambda: ([dict(row) for row in rows],))
+        self._dispatcher.call("on_report", None, rows)
 
     def _queue_between_steps(self) -> None:
         row, self._between_steps, step = self._between_steps, None, self._progress.steps

@@ -82,7 +82,7 @@ class Run(Assembly):
     ) -> None:
         if same_step:
             self.end_microbatch()
-        else:
+        elif self.progress.microbatch or self.progress.ready or self.progress.stepped:
             self.end_item()
         current = self.progress.passes[-1]
         if current.phase == "train" and not (self.progress.microbatches and current.microbatches):

@@ -15,7 +15,7 @@ from stepwatch.distributed.gradient_summary import GradientSummary, check_column
 from stepwatch.distributed.gradients import GradientParts, lay_out
 from stepwatch.metrics.accumulator import Accumulator
 from stepwatch.run import failure
-from stepwatch.run.dispatch import Running
+from stepwatch.run.binding import Bound
 from stepwatch.run.reports.metric_values import can_wait, compute_and_reset, named_values
 from stepwatch.run.reports.pending_row import Logged, check_key, loader_suffix
 from stepwatch.run.run import Run
@@ -57,7 +57,7 @@ class RunState(State):
 
     @property
     def schedule(self) -> Schedule:
-        return self._in("state.schedule").bound.callback._schedule
+        return self._in("state.schedule").callback._schedule
 
     @property
     def gradients(self) -> GradientParts:
@@ -76,8 +76,8 @@ class RunState(State):
         if run.inventory.dtensors and not as_stored:
             lay_out(run.inventory, reduced)
         # A graph undoes what a managed hook writes in a step that is not due.
-        shared = running.bound.read_only and running.due is None
-        reader = running.bound.callback._schedule, frozenset(columns)
+        shared = running.read_only and run.dispatcher.due is None
+        reader = running.callback._schedule, frozenset(columns)
         found = run.gradient_pass.summary(reader, reduced, shared=shared, alone=applying)
         # Which other columns there are is a matter of chance.
         return found if found.columns == reader[1] else found._replace(columns=reader[1])
@@ -85,21 +85,22 @@ class RunState(State):
     def log(
         self, key: str, value: Any, weight: Any = 1, *, exact: bool = False, finish: Any = None
     ) -> None:
-        run, running = self._run, self._run.dispatcher.running
-        if running is None or running.row is None:
+        run = self._run
+        running, row, due = run.dispatcher.running, run.dispatcher.row, run.dispatcher.due
+        if running is None or row is None:
             raise RuntimeError(
                 f"state.log({key!r}) has no row to go to. Call it from a hook other than "
                 "on_report, on_exception, on_progress and on_before_report, which can add to its "
                 "rows itself."
             )
         check_key(key, "state.log")
-        callback, suffix = running.bound.callback, "" if exact else loader_suffix(key, self.loader)
+        callback, suffix = running.callback, "" if exact else loader_suffix(key, self.loader)
         if isinstance(value, Accumulator) and (self._waiting.get(key) is value or can_wait(value)):
             self._waiting[key] = value
             values = partial(named_values, key, suffix, value, finish)
-            schedule = callback._schedule if running.due is not None else None
+            schedule = callback._schedule if due is not None else None
             name = run.callbacks.kinds[id(callback)], key
-            running.row.logged.append(Logged(name, value.take(), values, schedule))
+            row.logged.append(Logged(name, value.take(), values, schedule))
             return
         if finish is not None:
             raise TypeError(f"state.log({key!r}): finish= is for an Accumulator that can wait.")
@@ -108,18 +109,19 @@ class RunState(State):
             entries = compute_and_reset(key, value, run.ranks, run.capture)
         for own, value, weight in entries:
             run.callbacks.reserve(own + suffix, callback)
-            running.row.add(own + suffix, value, weight, running.due)
+            row.add(own + suffix, value, weight, due)
 
     def watch(self, source: str, function: Any, match: Any = None, *, modules: Any = None) -> Any:
-        bound = self._in("state.watch()", "on_run_start").bound
+        bound = self._in("state.watch()", "on_run_start")
         return self._run.watchers.add(bound, source, function, match, modules)
 
     def skip_step(self, condition: bool | Tensor = True) -> None:
-        bound = self._in("state.skip_step()", *BEFORE_THE_OPTIMIZER).bound
+        bound = self._in("state.skip_step()", *BEFORE_THE_OPTIMIZER)
         self._run.skipping.ask(bound, condition)
 
     def report(self) -> None:
-        if self._in("state.report()").row is None or self.graph.active:
+        self._in("state.report()")
+        if self._run.dispatcher.row is None or self.graph.active:
             raise RuntimeError("state.report() belongs in a hook that can log, outside any graph.")
         self._run.rows.report("state.report()")
 
@@ -129,16 +131,16 @@ class RunState(State):
     def warn_once(self, message: str, *, topic: str | None = None) -> None:
         self._run.warn_once(message, topic=topic)
 
-    def _reading(self, what: str) -> Running:
+    def _reading(self, what: str) -> Bound:
         running = self._in(what, "on_gradients_ready")
-        if running.bound.managed and self._run.inventory.unsurveyed:
+        if running.managed and self._run.inventory.unsurveyed:
             self.warn_once(
                 "With several ranks or CUDA graphs, state.gradients leaves out parameters that "
                 "did not exist at the start. Make them part of the model before the run begins."
             )
         return running
 
-    def _in(self, what: str, *hooks: str) -> Running:
+    def _in(self, what: str, *hooks: str) -> Bound:
         running = self._run.dispatcher.running
         if running is None or (hooks and running.hook not in hooks):
             where = listed(list(hooks), word="or") or "a hook"

@@ -51,7 +51,7 @@ class Watchers:
             self._loss.follow_backward()
         queue: Queue = None
         if hook.managed:
-            bound = hook._replace(function=function, read_only=False)
+            bound = hook._replace(hook="watch", function=function, read_only=False)
             if source == "output_grad":
                 self._waiting.append((bound, names, queue := []))
                 self._capture.queues.append(queue)
@@ -99,7 +99,7 @@ class Watchers:
             queue.append(Piece(tensor.clone(), names[name]))
 
     def _call(self, bound: Bound, name: str, tensor: Tensor) -> None:
-        self._dispatcher.call_managed("watch", [bound], self._row, lambda: (name, tensor))
+        self._dispatcher.call_managed([bound], self._row, (name, tensor))
 
 
 def _check(source: str, function: Function) -> None:

@@ -207,10 +207,12 @@ class Delivery:
 
     def set_gates(self) -> None:
         """Hear that a microbatch or a pass has begun or ended."""
+        if not self.schedules:
+            return
         progress, capture = self.progress, self.capture
         if not capture.in_region:
             capture.set_gates(measuring=progress.measuring)
-        due = not self.schedules or any(map(capture.wants, self.schedules))
+        due = any(map(capture.wants, self.schedules))
         busy = due or progress.ready or not progress.measuring or self.host_may_capture(None)
         self._idle_after = None if busy else progress.steps
 

@@ -119,7 +119,7 @@ class PendingRow:
                 foreach_zero_(entries)
             else:
                 self._on_device.clear()
-        return [*taken, Logged(("means",), means, _finish_means)]
+        return [*taken, Logged(("means",), means, _finish_means) if means else _NO_MEANS]
 
     def _entry(self, key: str, value: Any, weight: Any, caller: str) -> Tensor:
         values, weights = self._wide(value), self._wide(weight)
@@ -179,3 +179,6 @@ def _finish_means(merged: Partials, step: int) -> Row:
             if negative:
                 raise ValueError(f"{key!r} was logged with a negative weight at step {step}.")
     return {key: total / weight for key, (total, weight) in added(shares).items() if weight}
+
+
+_NO_MEANS = Logged(("means",), {}, _finish_means)  # Other ranks may have some.

@@ -116,9 +116,14 @@ class Reporter:
 
     def _parts(self) -> list[Part]:
         rows = self._rows | {row: own for row, (_, own) in list(self._labelled.items())}
-        logged = [(row, each) for row, own in rows.items() for each in own]
-        parts = [Part(row, e.name, key, one) for row, e in logged for key, one in e.states.items()]
-        parts = exchange.to_host(parts)
+        parts = exchange.to_host(
+            [
+                Part(row, name, key, state)
+                for row, logged in rows.items()
+                for name, states, _, _ in logged
+                for key, state in states.items()
+            ]
+        )
         return [p for p in parts if type(p.state) is not SparsePartial or p.state.values.any()]
 
     def _finish(

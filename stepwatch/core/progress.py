@@ -198,10 +198,9 @@ class Progress:
     @property
     def measuring(self) -> bool:
         """Whether a forward or backward pass at this moment is part of a training step."""
-        current = self.passes[-1] if self.passes else None
-        if current is None or current.microbatch is None or current.phase != "train":
+        if self.phase != "train" or not self.passes or not (given := self.passes[-1].microbatch):
             return False
-        return not current.microbatch.ended or self.between_turns
+        return not given.ended or self.between_turns
 
     @property
     def between_turns(self) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -89,6 +89,7 @@ class Delivery:
         self.schedules: set[Schedule] = set()
         # While a training microbatch that nobody measures is open: how many steps are finished.
         self._idle_after: int | None = None
+        self._all_due = False  # Whether all listeners measure every step.
         self._entered: dict[int, list[str]] = defaultdict(list)  # By thread.
         self._training_thread = threading.get_ident()
         # Under nn.DataParallel, and in a backward pass over several devices, threads come at once.
@@ -212,7 +213,8 @@ class Delivery:
         progress, capture = self.progress, self.capture
         if not capture.in_region:
             capture.set_gates(measuring=progress.measuring)
-        due = any(map(capture.wants, self.schedules))
+        self._all_due = all(schedule.every == 1 for schedule in self.schedules)
+        due = self._all_due or any(map(capture.wants, self.schedules))
         busy = due or progress.ready or not progress.measuring or self.host_may_capture(None)
         self._idle_after = None if busy else progress.steps
 
@@ -225,13 +227,14 @@ class Delivery:
             step, latest = self.progress.steps, self.progress.last_backward
             self._early = {s: at for s, at in self._early.items() if s >= step and at != latest}
 
-    def wanted(self, listeners: Sequence[Watch], graphed: bool) -> list[Watch]:
+    def wanted(self, listeners: list[Watch], graphed: bool) -> list[Watch]:
         """Return those that measure this step, or that a host's graph has to hold."""
         capture = self.capture
         if graphed and (self.progress.phase == "train" or capture.active):
             return [listener for listener in listeners if not listener.schedule.never]
-        due = [listener for listener in listeners if capture.wants(listener.schedule)]
-        return due if due and self.progress.measuring else []
+        if not self.progress.measuring:
+            return []
+        return listeners if self._all_due else [e for e in listeners if capture.wants(e.schedule)]
 
     def deliver(
         self,

@@ -1,6 +1,6 @@
 """One device's kernels, and which of them gets each piece of work."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from operator import attrgetter
 
@@ -13,11 +13,13 @@ from stepwatch.metrics.kernels.choice import fused_kernel_name, load_fused_kerne
 from stepwatch.metrics.kernels.columns import clear_rows, join_rows
 from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.kernels.fused import FusedKernel
-from stepwatch.metrics.kernels.memory import find_spans, lie_alike
+from stepwatch.metrics.kernels.memory import find_spans, lie_alike, span_of
 from stepwatch.metrics.kernels.merging import merge_rows, owners_of
 from stepwatch.metrics.kernels.plans import PlanCache
 from stepwatch.metrics.kernels.portable import PortableKernel
 from stepwatch.metrics.kernels.scaling import multiply
+
+Slot = Callable[[Tensor, Tensor | None], None]  # Takes a tensor, and whether it is due.
 
 _is_cpu, _device_of = attrgetter("is_cpu"), attrgetter("device")
 
@@ -95,6 +97,20 @@ class DeviceKernels:
                 return False
         fused.add_to(state, spans, groups, self._here(due), since=earlier)
         return True
+
+    def slot(self, state: Tensor, group: int, otherwise: Slot) -> Slot:
+        """Return a function that gives a tensor straight to the fused kernel, if it can."""
+        if self._fused is None:
+            return otherwise
+        add_span, device = self._fused.slot(state, group), self._device
+
+        def add(tensor: Tensor, due: Tensor | None) -> None:
+            if tensor.device == device and self._fused_for(due) and (span := span_of(tensor)):
+                add_span(span, due if due is None else self._here(due))
+            else:
+                otherwise(tensor, due)
+
+        return add
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None

@@ -1,10 +1,11 @@
 """What a fused kernel offers."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
 
-from stepwatch.metrics.kernels.memory import Spans
+from stepwatch.metrics.kernels.memory import Span, Spans
 
 
 class FusedKernel(Protocol):
@@ -33,6 +34,9 @@ class FusedKernel(Protocol):
         *,
         since: Spans | None = None,
     ) -> None: ...
+
+    def slot(self, state: Tensor, group: int) -> Callable[[Span, Tensor | None], None]:
+        """Return `add(span, due)`, which is `add_to` for one span and this row."""
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None

@@ -1,14 +1,20 @@
 """Where tensors' elements lie in memory, and walking them in that order."""
 
 from collections.abc import Iterator, Sequence
+from operator import add, attrgetter, le
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 # The formats that fused kernels read, by the codes that they branch on.
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 _FORMATS_AND_SIZES = {dtype: (form, dtype.itemsize) for dtype, form in FORMATS.items()}
+
+
+Span = tuple[int, int, int]  # An address, a count of elements, and a format.
+
+_dtype_of = attrgetter("dtype")
 
 
 class Spans(NamedTuple):
@@ -19,34 +25,48 @@ class Spans(NamedTuple):
     formats: list[int]
 
 
-def find_spans(tensors: Sequence[Tensor]) -> tuple[Spans, list[int]]:
-    """Return the tensors' spans, and the positions of those that have none and are left empty.
+def span_of(tensor: Tensor) -> Span | None:
+    """Return `None` unless the tensor's values are all there, in one stretch of its memory."""
+    try:
+        form, size = _FORMATS_AND_SIZES[tensor.dtype]
+        address, count = tensor.data_ptr(), tensor.numel()
+        has_span = not count or (
+            (type(tensor) is Tensor or owns_its_values(type(tensor)))
+            and address  # Lazy zeros and lazy negations do not hold their values in memory.
+            and not tensor.is_neg()
+            and (tensor.is_contiguous() or is_dense(tensor))
+            and (tensor.storage_offset() + count) * size <= tensor.untyped_storage().nbytes()
+        )
+    except (KeyError, RuntimeError):  # It has another dtype, or is sparse.
+        return None
+    return (address, count, form) if has_span else None
 
-    A tensor with a span has all its memory. This costs more than to read a small one, so it asks
-    each question once, and calls no Python for the usual tensor.
-    """
-    addresses: list[int] = []
-    counts, formats, others = [], [], []
-    for tensor in tensors:
-        try:
-            form, size = _FORMATS_AND_SIZES[tensor.dtype]
-            address, count = tensor.data_ptr(), tensor.numel()
-            has_span = not count or (
-                (type(tensor) is Tensor or owns_its_values(type(tensor)))
-                and address  # Lazy zeros and lazy negations do not hold their values in memory.
-                and not tensor.is_neg()
-                and (tensor.is_contiguous() or is_dense(tensor))
-                and (tensor.storage_offset() + count) * size <= tensor.untyped_storage().nbytes()
-            )
-        except (KeyError, RuntimeError):  # It has another dtype, or is sparse.
-            has_span = False
-        if not has_span:
-            others.append(len(addresses))
-            address = count = form = 0
-        addresses.append(address)
-        counts.append(count)
-        formats.append(form)
-    return Spans(addresses, counts, formats), others
+
+def find_spans(tensors: Sequence[Tensor]) -> tuple[Spans, list[int]]:
+    """Return the tensors' spans, and the positions of those that have none and are left empty."""
+    try:
+        if spans := _usual_spans(tensors):
+            return spans, []
+    except (KeyError, RuntimeError):
+        pass
+    found = list(map(span_of, tensors))
+    columns = zip(*(span or (0, 0, 0) for span in found), strict=True)
+    return Spans(*map(list, columns)), [place for place, span in enumerate(found) if span is None]
+
+
+def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
+    """Settle tensors that are contiguous and of one dtype, with no Python for each of them."""
+    kinds, dtypes = set(map(type, tensors)), set(map(_dtype_of, tensors))
+    if len(dtypes) > 1 or not all(map(owns_its_values, kinds)):
+        return None
+    form, size = _FORMATS_AND_SIZES[dtypes.pop()]
+    addresses, counts = list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))
+    rooms = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+    ends = map(size.__mul__, map(add, map(Tensor.storage_offset, tensors), counts))
+    held = all(addresses) and all(map(le, ends, rooms)) and not any(map(Tensor.is_neg, tensors))
+    if held and all(map(Tensor.is_contiguous, tensors)):
+        return Spans(addresses, counts, [form] * len(counts))
+    return None
 
 
 def owns_its_values(kind: type[Tensor]) -> bool:

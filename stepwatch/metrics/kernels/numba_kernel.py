@@ -7,7 +7,7 @@ and do not survive a fork.
 import os
 import struct
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from stepwatch.metrics.kernels import numba_loops
 from stepwatch.metrics.kernels.columns import SUMS, row_width
-from stepwatch.metrics.kernels.memory import Spans
+from stepwatch.metrics.kernels.memory import Span, Spans
 from stepwatch.metrics.kernels.numba_loops import PIECE
 
 # Waking a thread for fewer elements than this costs more than it saves.
@@ -65,14 +65,19 @@ class NumbaKernel:
         *,
         since: Spans | None = None,
     ) -> None:
-        if due is not None and not due:
-            return
-        (addresses, counts, formats), width = spans, state.shape[1]
-        if len(counts) == 1 and counts[0] <= PIECE and since is None:
-            span = addresses[0], counts[0], formats[0], groups[0]
-            numba_loops.read_one(*span, state.data_ptr(), width, self._absolute)
-        else:
-            self._read(state, width, spans, groups, 1.0, since)
+        if due is None or due:
+            self._read(state, state.shape[1], spans, groups, 1.0, since)
+
+    def slot(self, state: Tensor, group: int) -> Callable[[Span, Tensor | None], None]:
+        address, width, absolute = state.data_ptr(), state.shape[1], self._absolute
+
+        def add(span: Span, due: Tensor | None) -> None:
+            if due is None and span[1] <= PIECE:
+                numba_loops.read_one(*span, group, address, width, absolute)
+            else:
+                self.add_to(state, Spans(*([each] for each in span)), (group,), due)
+
+        return add
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None

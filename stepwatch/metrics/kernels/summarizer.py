@@ -1,6 +1,6 @@
 """The one entry to the kernels, which gives each tensor to the fastest that can read it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from stepwatch.metrics.kernels.columns import (
     join_rows,
     row_width,
 )
-from stepwatch.metrics.kernels.devices import DeviceKernels
+from stepwatch.metrics.kernels.devices import DeviceKernels, Slot
 from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.kernels.merging import merge_rows
 from stepwatch.metrics.kernels.portable import summarize_for_compiler
@@ -124,16 +124,12 @@ class Summarizer:
             rows = self._rows(tensors, due, joined, None, since, moments)
             self.merge_into(state, rows, groups[: len(rows)], due)
 
-    def slot(self, state: Tensor, group: int) -> Callable[[Tensor, Tensor | None], None]:
+    def slot(self, state: Tensor, group: int) -> Slot:
         """Return `add(tensor, due)`: `add_to` for one row, checked once, and for eager code."""
-        groups, kernels = (group,), self._kernels(state.device)
-        _check(state, groups, 1)
-
-        def add(tensor: Tensor, due: Tensor | None) -> None:
-            if not kernels.try_add_to(state, (tensor,), groups, due, None):
-                self.add_to(state, (tensor,), groups, due)
-
-        return add
+        _check(state, (group,), 1)
+        return self._kernels(state.device).slot(
+            state, group, lambda tensor, due: self.add_to(state, (tensor,), (group,), due)
+        )
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None

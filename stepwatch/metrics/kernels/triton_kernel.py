@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, chain
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepwatch.metrics.kernels import triton_merging, triton_programs
 from stepwatch.metrics.kernels.columns import COLUMNS, row_width
-from stepwatch.metrics.kernels.memory import Spans
+from stepwatch.metrics.kernels.memory import Span, Spans
 from stepwatch.metrics.kernels.plans import PlanCache
 from stepwatch.metrics.kernels.triton_programs import TILE
 from stepwatch.metrics.kernels.uploads import Uploader
@@ -82,6 +82,9 @@ class TritonKernel:
                 _merge(_row_address(state, groups[0]), 1, rows, due)
             else:
                 _merge(state.data_ptr(), len(state), rows, due, _last(table, len(bounds)))
+
+    def slot(self, state: Tensor, group: int) -> Callable[[Span, Tensor | None], None]:
+        return lambda span, due: self.add_to(state, Spans(*([x] for x in span)), (group,), due)
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None

@@ -1,7 +1,6 @@
 """What autograd knows of a tensor, and of the backward pass that is running."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import repeat
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -51,9 +50,10 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+@compiled_only_inline
 def versions_of(tensors: Iterable[Tensor | None]) -> list[int]:
     """With -1 for `None`."""
-    return list(map(getattr, tensors, repeat("_version"), repeat(-1)))
+    return [-1 if tensor is None else tensor._version for tensor in tensors]
 
 
 def nodes_behind(*roots: Any, short_of: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:

@@ -39,7 +39,7 @@ class BackwardPasses:
     """Tells of each pass as it first reaches a parameter, and marks the gradients that it leaves.
 
     A hook costs more than a small layer. So while passes come through autograd's entry, one
-    parameter has a hook, and a pass that misses it shows by the gradients when it returns.
+    parameter at most has a hook, and a pass that misses it shows by the gradients when it returns.
 
     Attributes:
         marks: Of the gradients after the last pass. Until `gradients_ready` has been called
@@ -59,7 +59,7 @@ class BackwardPasses:
         self.marks, self.is_heard = GradientMarks(), False
         self._marked: list[Tensor] = []
         self._hooks: dict[int, RemovableHandle] = {}  # By the parameter's id.
-        self._inside_entry = self._came_by_entry = self._has_one_hook = False
+        self._inside_entry = self._came_by_entry = self._may_miss = self._told_itself = False
         self._late_passes = itertools.count(-2, -1)  # Ids that autograd gives to none.
         # Here, since hooks are also registered in calls that the user makes outright.
         for entry in self._on_gradient, self._on_reached, self.remember:
@@ -82,9 +82,9 @@ class BackwardPasses:
         in_grad = type(inventory.source) is GradientSource and not inventory.flattened
         if self._came_by_entry and len(optimizers) == 1 and in_grad:
             # The last is the likeliest to be reached first.
-            last = next(filter(_is_trained, reversed(self._marked)), None)
-            self._hook([] if last is None else [last])
-            self._has_one_hook = True
+            last = () if self._told_itself else filter(_is_trained, reversed(self._marked))
+            self._hook(list(itertools.islice(last, 1)))
+            self._may_miss = True
         else:
             self._hook(self._marked)
 
@@ -128,12 +128,12 @@ class BackwardPasses:
     @compiled_only_inline
     def _enter(self, roots: Sequence[Any]) -> GradientMarks | None:
         self._failed.require_zeroed()
-        if self._unclipped and self._has_one_hook:
+        if self._unclipped and self._may_miss:
             self._hook(self._marked)
         self._inside_entry = True
         # A pass from a `weighted_loss` tells of itself.
-        tells = len(roots) == 1 and is_call(getattr(roots[0], "grad_fn", None))
-        may_miss = self._has_one_hook and not tells
+        self._told_itself = len(roots) == 1 and is_call(getattr(roots[0], "grad_fn", None))
+        may_miss = self._may_miss and not (self._told_itself and self._progress.measuring)
         return GradientMarks(self._inventory.parameters) if may_miss else None
 
     @compiled_only_inline
@@ -154,7 +154,7 @@ class BackwardPasses:
         return chosen
 
     def _hook(self, parameters: list[Tensor]) -> None:
-        self._has_one_hook = False
+        self._may_miss = False
         # Networks that take turns are often frozen but for their own.
         several = self._inventory.optimized if len(self._progress.optimizers) > 1 else ()
         trained = {

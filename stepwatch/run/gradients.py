@@ -154,7 +154,7 @@ class GradientTracker:
         self._inventory.follow_optimizers(may_survey=not self._capture.armed)
         self.turns.begin_update(named, only=only)
         step = self._progress.steps + 1
-        changed = bool(self._changed())
+        changed = self._changed()
         self._progress.edited = changed and not announced
         if changed:
             # Whoever calls outright vouches for the gradients, except that they lack their scale.

@@ -24,6 +24,7 @@ from stepwatch.metrics.kernels.numba_loops import PIECE
 
 # Waking a thread for fewer elements than this costs more than it saves.
 _ELEMENTS_PER_THREAD = 2**20
+_STOCKED_ROWS, _MOST_STOCKS = 1024, 8
 
 
 @cache
@@ -37,6 +38,7 @@ class NumbaKernel:
 
     def __init__(self, wanted: Collection[str] = SUMS) -> None:
         self._absolute = "abs_sum" in wanted  # the one column whose cost shows
+        self._stocks: dict[tuple[int, int], list[Tensor]] = {}
 
     def summarize(
         self,
@@ -49,8 +51,7 @@ class NumbaKernel:
     ) -> Tensor:
         count, width = len(spans.counts), row_width(moments)
         size = 1 if joined else count
-        summary = torch.from_numpy(np.empty((size, width)))
-        numba_loops.clear(summary.data_ptr(), size, width)
+        summary = self._empty_rows(size, width)
         factor = 1.0 if scale is None else cast(float, scale.tolist())
         if due is None or due or factor != 1:
             self._read(summary, width, spans, [0] * count if joined else range(count), factor, None)
@@ -89,9 +90,21 @@ class NumbaKernel:
             )
 
     def take(self, state: Tensor) -> Tensor:
-        copy = state.clone()
-        numba_loops.clear(state.data_ptr(), *state.shape)
+        copy = self._empty_rows(*state.shape)
+        numba_loops.swap(state.data_ptr(), copy.data_ptr(), state.numel())
         return copy
+
+    def _empty_rows(self, count: int, width: int) -> Tensor:
+        """Tensors are made many at a time, since each costs as much as reading a small model."""
+        if not (stock := self._stocks.get((count, width))):
+            if len(self._stocks) > _MOST_STOCKS:
+                self._stocks.clear()
+            number = max(1, min(32, _STOCKED_ROWS // count))
+            with torch.inference_mode(False):
+                block = torch.from_numpy(np.empty((number, count, width)))
+                stock = self._stocks[count, width] = list(block.unbind())
+            numba_loops.clear(block.data_ptr(), number * count, width)
+        return stock.pop()
 
     def _read(
         self,

@@ -328,6 +328,13 @@ def clear(address: int, count: int, width: int) -> None:
             cells[first + column] = -inf if 6 <= column < _COLUMNS else 0.0
 
 
+@_compiled("void(int64, int64, int64)")
+def swap(first: int, second: int, count: int) -> None:
+    ours, theirs = _floats(first), _floats(second)
+    for cell in range(count):
+        ours[cell], theirs[cell] = theirs[cell], ours[cell]
+
+
 @_compiled("void(int64, int64, int64, int64, int64)")
 def merge(state: int, rows: int, groups: int, count: int, width: int) -> None:
     """Merge so many rows, in order, into those of `state` that `groups` names."""

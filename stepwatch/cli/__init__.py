@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from stepwatch.cli import compare, report, run
+from stepwatch.cli import check, compare, report, run
 from stepwatch.cli.errors import InputError
 
 UNUSABLE_INPUT = 2
@@ -15,11 +15,13 @@ INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with `argv`, by default the process's arguments, and return its exit code."""
     parser = argparse.ArgumentParser(
-        prog="stepwatch", description="Watch a training script, and look at or compare its logs."
+        prog="stepwatch",
+        description="Watch a training script, and look at, check or compare its logs.",
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     run.add_command(commands)
     report.add_command(commands)
+    check.add_command(commands)
     compare.add_command(commands)
     args = parser.parse_args(argv)
 

@@ -3,9 +3,7 @@
 import argparse
 import difflib
 import math
-import os
 import re
-import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import partial
@@ -15,7 +13,7 @@ from stepwatch.cli.differences import Differences, Tolerance, pair_steps
 from stepwatch.cli.errors import InputError
 from stepwatch.cli.lines import MAX_STEP
 from stepwatch.cli.log import open_log
-from stepwatch.cli.progress import with_progress
+from stepwatch.cli.progress import print_lines, with_progress
 from stepwatch.cli.text import listing
 
 # These describe the machine, and so do the spikes found in them.
@@ -72,10 +70,7 @@ def compare(args: argparse.Namespace) -> int:
             "there is nothing to compare: no key is left in the chosen steps. Check --only, "
             "--ignore and --steps. Memory and throughput keys need --include."
         )
-    try:
-        print("\n".join(differences.describe()), flush=True)
-    except BrokenPipeError:  # As under `| head`. The verdict stands, and the exit must not flush.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print_lines(differences.describe())
     return int(differences.found)
 
 

@@ -1,5 +1,6 @@
-"""A progress bar. It is our own because `compare` runs without any extra."""
+"""Output to a terminal. The progress bar is our own because `compare` runs without any extra."""
 
+import os
 import shutil
 import sys
 import time
@@ -35,6 +36,13 @@ def with_progress(
             yield item
     finally:
         print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    try:
+        print("\n".join(lines), flush=True)
+    except BrokenPipeError:  # As under `| head`. The verdict stands, and the exit must not flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _bar(label: str, share: float) -> str:

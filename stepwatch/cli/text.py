@@ -28,6 +28,11 @@ def listing(items: Sequence[object], total: int | None = None, most: int = 6) ->
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def name_steps(steps: Sequence[int]) -> str:
+    """`step 7`, `steps 7 and 9`."""
+    return f"{'step' if len(steps) == 1 else 'steps'} {listing(steps)}"
+
+
 class StepTally:
     """Counts the steps at which something happened, and remembers the first few."""
 

@@ -76,7 +76,7 @@ def test_a_terminal_gets_a_progress_bar_that_is_wiped(python):
 def test_no_command_shows_the_usage(stepwatch):
     code, _, err = stepwatch()
     assert code == 2
-    assert "{run,report,compare}" in err
+    assert "{run,report,check,compare}" in err
 
 
 def test_a_reader_that_has_gone_changes_neither_the_verdict_nor_the_output(python, tmp_path):

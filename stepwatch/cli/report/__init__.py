@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from stepwatch.cli.errors import InputError
+from stepwatch.cli.failure import read_failure
 from stepwatch.cli.log import open_log
-from stepwatch.cli.report.failure import read_failure
 from stepwatch.cli.report.folder import RunFolder
 from stepwatch.cli.report.run import Run
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median_low
 from typing import Any
 
-from stepwatch.cli.report.keys import BYTE_KEYS, RANK_KEYS
+from stepwatch.cli.keys import BYTE_KEYS, RANK_KEYS
 from stepwatch.cli.report.run import Run
 from stepwatch.cli.report.series import Curve, LayerGrid
 from stepwatch.cli.text import natural_order, printable

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Literal
 
+from stepwatch.cli.keys import LOSS, counts_nonfinite, spiking_key
 from stepwatch.cli.lines import Values
-from stepwatch.cli.report.keys import LOSS, counts_nonfinite, spiking_key
 from stepwatch.cli.text import StepTally, listing, natural_order, plural
 
 Severity = Literal["error", "warning", "note"]

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.cli.errors import InputError
+from stepwatch.cli.failure import read_failure
+from stepwatch.cli.json_file import reading
 from stepwatch.cli.outputs import FAILURE, FINDINGS, rows_files, rows_name
-from stepwatch.cli.report.failure import read_failure
 from stepwatch.cli.report.findings import Finding
-from stepwatch.cli.report.json_file import reading
 
 FIELD_TYPES = {"check": str, "step": int, "message": str}
 

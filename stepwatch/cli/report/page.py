@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import get_args
 
-from stepwatch.cli.report.failure import Failure
+from stepwatch.cli.failure import Failure
+from stepwatch.cli.keys import BYTE_KEYS, GRADIENT_NORM, LOSS
 from stepwatch.cli.report.figures import GIB, Figure, curve_figure, grid_figure, run_color
 from stepwatch.cli.report.findings import Severity
-from stepwatch.cli.report.keys import BYTE_KEYS, GRADIENT_NORM, LOSS
 from stepwatch.cli.report.run import Run
 from stepwatch.cli.text import natural_order, printable
 from stepwatch.compat.extras import needs_extra

@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 
+from stepwatch.cli.keys import split_layer
 from stepwatch.cli.log import Log
 from stepwatch.cli.progress import with_progress
 from stepwatch.cli.report.findings import Finding, Troubles
-from stepwatch.cli.report.keys import split_layer
 from stepwatch.cli.report.series import Curve, LayerGrid
 from stepwatch.cli.text import plural
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepwatch.cli.report.json_file import reading
+from stepwatch.cli.json_file import reading
 from stepwatch.cli.text import natural_order
 
 STEPS_SHOWN = 8
@@ -30,6 +30,12 @@ class Failure:
     details: dict[str, str]
     last_steps: list[int]
     last_values: dict[str, list[str]]
+    rows: dict[int, dict[str, Any]]
+
+    @property
+    def headline(self) -> str:
+        at = "" if self.step is None else f" at step {self.step}"
+        return self.error + at + ("" if self.rank is None else f" on rank {self.rank}")
 
 
 def read_failure(path: Path) -> Failure:
@@ -58,6 +64,7 @@ def _parse(fields: dict[str, Any]) -> Failure:
         {name: _as_text(value) for name, value in (fields.get("details") or {}).items()},
         steps,
         {key: [_as_text(rows[step].get(key, "")) for step in steps] for key in keys},
+        rows,
     )
 
 

@@ -1,0 +1,65 @@
+"""What the checks find."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+Severity = Literal["fault", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Its texts are plain, and may hold any characters that the log's keys do.
+
+    Attributes:
+        severity: Only a fault fails `stepwatch check`. Notes leave a run all clear.
+        advice: The next thing to try.
+        steps: Where to look, in order. There can be thousands.
+        key: Whose curve shows it.
+    """
+
+    severity: Severity
+    title: str
+    evidence: str
+    advice: str = ""
+    steps: Sequence[int] = ()
+    key: str | None = None
+
+
+class Finding(NamedTuple):
+    """What a guard said while the run went on."""
+
+    check: str
+    step: int
+    message: str
+
+
+@dataclass
+class Judgement:
+    """All that the checks say of one log.
+
+    Attributes:
+        loss_key: Which key was taken for the training loss.
+        norm_key: Which for the overall gradient norm.
+        spikes: Their steps by key, whether a guard marked them or they were found afterwards.
+        verdicts: Worst first.
+        checked: The names of the checks that were made.
+        unchecked: For each other check, why it was not.
+    """
+
+    loss_key: str | None
+    norm_key: str | None
+    spikes: dict[str, np.ndarray]
+    verdicts: list[Verdict] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    unchecked: dict[str, str] = field(default_factory=dict)
+
+    def add(self, *verdicts: Verdict) -> None:
+        self.verdicts += verdicts
+        self.verdicts.sort(key=lambda verdict: get_args(Severity).index(verdict.severity))
+
+
+class CannotCheck(Exception):
+    """The log lacks what a check needs. The message says what."""

@@ -16,6 +16,9 @@ from stepwatch.run.reports.reporter import Waiting
 from stepwatch.run.run import Run
 from stepwatch.run.stored_shares import StoredShares
 
+# A launcher answers a lost rank with SIGTERM, which leaves the others 4 seconds.
+_PATIENCE_AFTER_A_LOSS = 2.5
+
 
 class Remains(NamedTuple):
     """What some failing ranks leave for the others.
@@ -49,6 +52,8 @@ def wind_down(
     with best_effort():
         notice = Notice.of(error, step)
         mailbox.tell(notice.cause, notice)
+        if patience is None and notice.is_lost_connection:
+            patience = _PATIENCE_AFTER_A_LOSS
     with best_effort():
         if run.progress.ready and run.progress.stepped and not run.capture.active:
             run.close_step(managed=False)
@@ -57,7 +62,7 @@ def wind_down(
         remains = mailbox.reduce(own, Remains.joined, patience)
     with best_effort():
         if notice is not None:
-            notice = _first_cause(run, error, notice)
+            notice = _first_cause(run, error, notice, all_answered=remains is not None)
     with best_effort():
         _salvage(run, error, own.waiting, remains, shares)
     announce &= not isinstance(error, SystemExit) or bool(error.code)
@@ -108,13 +113,22 @@ def _announce(run: Run, notice: Notice) -> None:
             print(f"\n{notice.annotation()}", file=stream, flush=True)
 
 
-def _first_cause(run: Run, error: BaseException, own: Notice) -> Notice:
+def _first_cause(run: Run, error: BaseException, own: Notice, *, all_answered: bool) -> Notice:
     """Note the other ranks' causes on the error. Later ones tend to be echoes of the first."""
     told = run.ranks.mailbox.causes() or [(own, run.ranks.rank, 1)]
     for notice, rank, _ in told:
         if notice.cause != own.cause:
             error.add_note(f"Rank {rank} failed with {notice.cause}")
     first, rank, sharing = told[0]
+    if not all_answered and first.is_lost_connection:
+        # The store may have gone with the rank that served it.
+        lost = 1 - rank if run.ranks.size == 2 else run.ranks.mailbox.absentee()
+        first = first.as_echo_of(lost, seen_by=rank)
+        error.add_note(first.message)
+        return first
+    if not all_answered and first.is_sigterm and (lost := run.ranks.mailbox.absentee()) is not None:
+        why = f"Rank {lost} did not answer. A launcher ends the other ranks when one is killed."
+        return first._replace(message=f"{first.message} {why}".strip(), rank=lost)
     return first._replace(rank=rank) if first.rank is None and sharing == 1 else first
 
 

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,10 @@ FORMAT = 1
 
 _DEEPEST = 8
 _MOST_ELEMENTS = 100
+# Gloo raises a plain RuntimeError, so only the words tell.
+_LOST_CONNECTION = re.compile(
+    r"gloo.*(Connection (closed|reset) by peer|Broken pipe)|remote process exited", re.IGNORECASE
+)
 _MESSAGE_ESCAPES = {ord("%"): "%25", ord("\r"): "%0D", ord("\n"): "%0A"}
 _TITLE_ESCAPES = _MESSAGE_ESCAPES | {ord(":"): "%3A", ord(","): "%2C"}
 
@@ -43,6 +48,24 @@ class Notice(NamedTuple):
     @property
     def cause(self) -> str:
         return f"{self.error}: {self.message}"
+
+    @property
+    def is_lost_connection(self) -> bool:
+        return self.rank is None and bool(_LOST_CONNECTION.search(self.message))
+
+    @property
+    def is_sigterm(self) -> bool:
+        return self.rank is None and "SIGTERM" in self.cause
+
+    def as_echo_of(self, lost: int | None, *, seen_by: int) -> "Notice":
+        """Blame the rank that has gone, and not the one that noticed."""
+        message = (
+            f"{'Another rank' if lost is None else f'Rank {lost}'} ended and left no error, as "
+            "when it is killed or crashes. Look for its exit code in the launcher's output, and "
+            "for a lack of memory in its machine's log."
+        )
+        details = {"seen_by_rank": seen_by, "seen_as": self.cause}
+        return Notice("RankLostError", message, self.step, lost, details)
 
     def write(self, path: Path, rows: Iterable[Row]) -> None:
         write_json(path, {"format": FORMAT, **self._asdict(), "rows": _strict(list(rows))})

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -137,6 +138,39 @@ def test_the_file_has_the_first_cause_and_not_its_echo(tmp_path):
     for rank in (0, 1):
         found = read(tmp_path / f"{rank}.json")
         assert (found["message"], found["step"], found["rank"]) == ("Disk full.", 3, 1)
+
+
+class Killed(sw.Callback):
+    """At step 3. A launcher's SIGTERM may reach the others before they miss the rank."""
+
+    def __init__(self, victim, launcher):
+        super().__init__(at=[3])
+        self.victim, self.launcher = victim, launcher
+
+    def on_train_step_end(self, state):
+        if dist.get_rank() == self.victim:
+            signal.raise_signal(signal.SIGKILL)
+        if self.launcher:
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(60)
+
+
+def _lose_a_rank(rank, folder, *how):
+    options = {"failure_file": folder / "failure.json"}
+    hosts.run("loop", Job(make_batches([2] * 5), [Killed(*how)], options=options))
+
+
+@pytest.mark.parametrize(
+    ("size", "victim", "launcher", "error"),
+    [(2, 1, False, "RankLostError"), (3, 0, False, "RankLostError"), (2, 1, True, "SystemExit")],
+)
+def test_a_killed_rank_is_blamed_and_not_the_one_that_noticed(
+    size, victim, launcher, error, tmp_path
+):
+    outcomes(size, _lose_a_rank, tmp_path, victim, launcher)
+    found = read(tmp_path / "failure.json")
+    assert (found["error"], found["rank"]) == (error, victim)
+    assert f"Rank {victim} " in found["message"] and "gloo" not in found["message"]
 
 
 def _arrive_late(rank):

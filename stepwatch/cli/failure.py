@@ -56,12 +56,13 @@ def _parse(fields: dict[str, Any]) -> Failure:
         rows.setdefault(row.pop("step"), {}).update(row)
     steps = sorted(rows)[-STEPS_SHOWN:]
     keys = sorted({key for step in steps for key in rows[step]}, key=natural_order)
+    details = (fields.get("details") or {}).items()
     return Failure(
         fields["error"],
         fields["message"],
         fields.get("step"),
         fields.get("rank"),
-        {name: _as_text(value) for name, value in (fields.get("details") or {}).items()},
+        {name: _as_text(value) for name, value in details if value not in (None, [], {})},
         steps,
         {key: [_as_text(rows[step].get(key, "")) for step in steps] for key in keys},
         rows,

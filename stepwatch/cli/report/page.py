@@ -1,75 +1,69 @@
-"""What goes on the page, and in which order."""
+"""From reviewed runs to the text of the page."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from functools import partial
 from importlib import resources
-from typing import get_args
+from typing import Any, get_args
 
-from stepwatch.cli.failure import Failure
-from stepwatch.cli.keys import BYTE_KEYS, GRADIENT_NORM, LOSS
-from stepwatch.cli.report.figures import GIB, Figure, curve_figure, grid_figure, run_color
-from stepwatch.cli.report.findings import Severity
-from stepwatch.cli.report.run import Run
-from stepwatch.cli.text import natural_order, printable
+import numpy as np
+
+from stepwatch.cli.keys import BYTE_KEYS, RANK_KEYS
+from stepwatch.cli.report.charts import GIB, Chart, Line, arrange
+from stepwatch.cli.report.names import shorten
+from stepwatch.cli.report.packing import STEPS_AROUND, Focus, Packed, Source, pack_within
+from stepwatch.cli.report.summary import span, summarize
+from stepwatch.cli.review import Review
+from stepwatch.cli.text import printable
+from stepwatch.cli.verdicts import Severity, Verdict
 from stepwatch.compat.extras import needs_extra
 
 with needs_extra("report", "jinja2", "plotly"):
     import jinja2
     from plotly.offline import get_plotlyjs
 
-LEADING_KEYS = (LOSS, GRADIENT_NORM)
-LAYERS = "Layers"
-# Each key goes to the first section, and within it to the first prefix, that fits.
-SECTIONS = {
-    "Loss and gradients": ("eval/", "train/", "grad/"),
-    LAYERS: (),
-    "Throughput": ("throughput/steps", "throughput/weight", "throughput/"),
-    "Memory": ("memory/",),
-    "Other values": ("",),
-}
+# They tell apart on white and on black. Red and amber are kept for trouble.
+_COLORS = [
+    *("#3b7dd8", "#1f9e6e", "#b05fd6", "#22c3d6", "#f078b4"),
+    *("#b5ab14", "#808b98", "#a5673f", "#6fd04a", "#5b45e8"),
+]
+_DASHES = ["solid", "dash", "dot"]
+_SCRIPTS = "data.js", "curves.js", "heatmaps.js", "tooltip.js", "page.js"
+_MOST_STEPS_LISTED = 6
+
+PAGE_SIZE = 29_000_000
+# The part of the room that each kind of chart has at least. The earlier kinds may take the rest.
+_LEAST_ROOM = {"lead": 0.0, "small": 0.1, "grid": 0.1}
+_MOST_FOR_GRIDS = 12_000_000  # They are all unpacked at once, for their scale.
 
 
-@dataclass
-class Chart:
-    title: str
-    note: str
-    size: str
-    figure: Figure
-
-
-@dataclass
-class Section:
-    """A key that never changes is listed among `constants`, rather than drawn as a flat line."""
-
-    title: str
-    charts: list[Chart] = field(default_factory=list)
-    constants: dict[str, str] = field(default_factory=dict)
-
-
-def render_page(runs: Sequence[Run], failure: Failure | None) -> str:
-    sections = list(_sections(runs, failure.step if failure else None))
-    findings = sorted(
-        ((run, finding) for run in runs for finding in run.findings),
-        key=lambda pair: get_args(Severity).index(pair[1].severity),
-    )
+def render_page(runs: Sequence[Review], names: Sequence[str]) -> str:
+    sections = list(arrange(runs))
+    charts = [chart for section in sections for chart in section.charts]
+    plotly = get_plotlyjs()
+    packed = _pack_charts(charts, runs, PAGE_SIZE - len(plotly.encode()))
+    names = [printable(name) for name in names]
+    labels = list(map(_label, range(len(runs)), runs, names, shorten(names)))
+    verdicts = [(index, each) for index, run in enumerate(runs) for each in run.judgement.verdicts]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
-    environment.filters["printable"] = printable
+    environment.filters.update(printable=printable, prose=_prose, listed_steps=_listed_steps)
     return environment.from_string(_asset("page.html")).render(
         runs=runs,
-        colors={run: run_color(index) for index, run in enumerate(runs)},
-        failure=failure,
-        findings=findings,
-        all_clear=not failure and all(finding.severity == "note" for _, finding in findings),
-        summary=_summary(runs),
+        labels=labels,
+        verdicts=sorted(verdicts, key=lambda pair: get_args(Severity).index(pair[1].severity)),
+        summary=summarize(runs),
         sections=sections,
-        figures=[chart.figure for section in sections for chart in section.charts],
+        model={
+            "runs": labels,
+            "charts": [_describe(chart, runs, packed) for chart in charts],
+            "stepsAround": STEPS_AROUND,
+        },
+        values=[" ".join(packed[x.run, x.key].text for x in chart.lines) for chart in charts],
         style=_asset("page.css"),
-        script=_asset("page.js"),
-        plotly=get_plotlyjs(),
+        script="\n".join(map(_asset, _SCRIPTS)),
+        plotly=plotly,
     )
 
 
@@ -77,81 +71,76 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _sections(runs: Sequence[Run], failed_step: int | None) -> Iterator[Section]:
-    left = sorted({key for run in runs for key in run.curves}, key=natural_order)
-    for title, prefixes in SECTIONS.items():
-        section = Section(title)
-        if title == LAYERS:
-            _add_layers(section, runs, failed_step)
-        keys = dict.fromkeys(key for prefix in prefixes for key in left if key.startswith(prefix))
-        left = [key for key in left if key not in keys]
-        for key in LEADING_KEYS:
-            if key in keys:
-                del keys[key]
-                section.charts.append(Chart(key, "", "lead", curve_figure(key, runs, failed_step)))
-        for key in keys:
-            if (constant := _constant_value(key, runs)) is not None:
-                section.constants[key] = _format(key, constant)
-            else:
-                note = "GiB" if key in BYTE_KEYS else ""
-                figure = curve_figure(key, runs, failed_step)
-                section.charts.append(Chart(key, note, "small", figure))
-        if section.charts or section.constants:
-            yield section
+def _prose(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs(4).splitlines()))
 
 
-def _add_layers(section: Section, runs: Sequence[Run], failed_step: int | None) -> None:
-    statistics = {statistic for run in runs for statistic in run.grids}
-    for statistic in sorted(statistics, key=lambda s: (s != GRADIENT_NORM, natural_order(s))):
-        if all(statistic in run.grids and run.grids[statistic].is_all_zero() for run in runs):
-            section.constants[f"{statistic}/*"] = "0"
-            continue
-        for run in runs:
-            if statistic in run.grids:
-                figure = grid_figure(statistic, run, runs, failed_step)
-                notes = [run.name] * (len(runs) > 1) + ["log scale"] * figure.pop("log")
-                section.charts.append(Chart(statistic, ", ".join(notes), "grid", figure))
+def _label(index: int, run: Review, name: str, short: str) -> dict[str, Any]:
+    turn, place = divmod(index, len(_COLORS))
+    look = {"color": _COLORS[place], "dash": _DASHES[turn % len(_DASHES)]}
+    return {"name": name, "short": short, "span": span(run), "failedAt": _failed_at(run)} | look
 
 
-def _constant_value(key: str, runs: Sequence[Run]) -> float | None:
-    if not all(key in run.curves for run in runs):
-        return None
-    points = {point for run in runs for point in run.curves[key].points()}
-    values = {value for _, value in points}
-    repeats = len(points) > 1 and len(values) == 1
-    return values.pop() if repeats and all(map(math.isfinite, values)) else None
+def _failed_at(run: Review) -> list[int]:
+    return [run.failure.step] if run.failure and run.failure.step is not None else []
 
 
-def _summary(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """The table at the top, by column."""
-    columns = {"steps": [_describe_steps(run) for run in runs]}
-    for word, key in [
-        ("last", LOSS),
-        ("last", "eval/loss"),
-        ("largest", GRADIENT_NORM),
-        ("largest", "memory/peak"),
-        ("largest", "memory/resident"),
-    ]:
-        if any(key in run.curves for run in runs):
-            columns[f"{word} {key}"] = [_headline(run, word, key) for run in runs]
-    return columns
+def _listed_steps(verdict: Verdict) -> list[int]:
+    """The first few places to look at. Steps that one zoom shows together are one place."""
+    steps = np.asarray(verdict.steps, np.int64)
+    is_apart = np.diff(steps, prepend=steps[:1] - 2 * STEPS_AROUND) > STEPS_AROUND
+    return steps[is_apart][:_MOST_STEPS_LISTED].tolist()
 
 
-def _describe_steps(run: Run) -> str:
-    if run.step_count > 1:
-        return f"{run.first_step} to {run.last_step}"
-    return str(run.last_step) if run.step_count else "none"
+def _focus(run: Review) -> Focus:
+    verdicts, failed = run.judgement.verdicts, _failed_at(run)
+    steps = [failed, *(each.steps for each in verdicts), *run.judgement.spikes.values()]
+    listed = [failed, *map(_listed_steps, verdicts)]
+    return Focus(*(np.unique(np.concatenate(parts)) for parts in (steps, listed)))
 
 
-def _headline(run: Run, word: str, key: str) -> str:
-    if key not in run.curves:
-        return ""
-    curve = run.curves[key]
-    last = curve.last[1]
-    return _format(key, last if word == "last" else max(curve.finite_values(), default=last))
+def _pack_charts(
+    charts: list[Chart], runs: Sequence[Review], room: int
+) -> dict[tuple[int, str], Packed]:
+    """By run and key. The loss has the first call on the room, then other curves, then layers."""
+    focus = list(map(_focus, runs))
+
+    def source(line: Line) -> Source:
+        read = partial(runs[line.run].attempt.__getitem__, line.key)
+        return Source(read, line.size, focus[line.run])
+
+    packed: dict[tuple[int, str], Packed] = {}
+    reserved: dict[str, int] = {x.kind: int(_LEAST_ROOM[x.kind] * room) for x in charts}
+    room -= sum(200 + 3 * len(line.key) for chart in charts for line in chart.lines)
+    for kind in _LEAST_ROOM:
+        reserved.pop(kind, None)
+        lines = [line for chart in charts if chart.kind == kind for line in chart.lines]
+        own = min(room, _MOST_FOR_GRIDS) if kind == "grid" else room - sum(reserved.values())
+        for line, each in zip(lines, pack_within(list(map(source, lines)), own), strict=True):
+            packed[line.run, line.key] = each
+            room -= len(each.text)
+    return packed
 
 
-def _format(key: str, value: float) -> str:
-    if key in BYTE_KEYS:
-        return f"{value / GIB:.3g} GiB" if value < 1000 * GIB else f"{value / GIB:,.0f} GiB"
-    return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.5g}"
+def _describe(
+    chart: Chart, runs: Sequence[Review], packed: dict[tuple[int, str], Packed]
+) -> dict[str, Any]:
+    """What the scripts know of a chart."""
+    lines = [
+        packed[x.run, x.key].fields | {"run": x.run, "key": printable(x.key)} for x in chart.lines
+    ]
+    if chart.kind == "grid":
+        layers = [printable(line.layer) for line in chart.lines]
+        for fields, layer, short in zip(lines, layers, shorten(layers), strict=True):
+            fields.update(layer=layer, short=short)
+    else:
+        for fields, line in zip(lines, chart.lines, strict=True):
+            fields["spikes"] = list(map(int, runs[line.run].judgement.spikes.get(line.key, ())))
+    return {
+        "title": printable(chart.title),
+        "axis": printable(chart.axis),
+        "grid": chart.kind == "grid",
+        "unit": GIB if chart.title in BYTE_KEYS else 1,
+        "ranks": chart.title in RANK_KEYS,
+        "lines": lines,
+    }

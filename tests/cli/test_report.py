@@ -1,13 +1,18 @@
 """What the page says and plots, read from its HTML."""
 
-import html
 import json
 import math
 import random
-import re
 from pathlib import Path
 
 import pytest
+import torch
+from plotly.offline import get_plotlyjs
+
+import stepwatch as sw
+from stepwatch.cli.report import page as rendering
+from stepwatch.integrations.loop import LoopAdapter
+from tests.cli.pages import Page
 
 FAILURE = {
     "format": 1,
@@ -15,26 +20,9 @@ FAILURE = {
     "message": "The loss is NaN.",
     "step": 3,
     "rank": 0,
-    "details": {"parameters": ["head.weight", "head.bias"]},
+    "details": {"parameters": ["head.weight", "head.bias"], "module": None},
     "rows": [{"step": 3, "train/loss": "nan"}, {"step": 3, "eval/loss": 1.25}],
 }
-
-
-class Page:
-    def __init__(self, path="report.html"):
-        source = Path(path).read_text(encoding="utf-8")
-        self.body, _, scripts = source.partition('<script type="application/json" id="figures">')
-        titles = re.findall(r"<h3>(.*?)</h3>", self.body)
-        self.charts = list(zip(titles, json.loads(scripts.split("</script>")[0]), strict=True))
-        self.titles = titles
-        self.findings = self.text("findings")
-
-    def text(self, section):
-        markup = re.search(rf'<section id="{section}".*?>(.*?)</section>', self.body, re.S)[1]
-        return " ".join(html.unescape(re.sub(r"<.*?>", " ", markup)).split())
-
-    def traces(self, title):
-        return dict(self.charts)[title]["data"]
 
 
 @pytest.fixture
@@ -52,120 +40,103 @@ def run(count=5, **changes):
     return [{"step": s, "train/loss": 1 / s} | changes.get(f"at{s}", {}) for s in steps]
 
 
-def test_a_healthy_run_says_what_was_checked(report):
-    assert report(run(at1={"spike/score/train/loss": 0.1, "spike/train/loss": 0})).findings == (
-        "No trouble in the log No spike, skipped step or unexpected NaN. A log does not tell "
-        "whether the run finished. To see an error here, give the adapter failure_file=, and "
-        "this command --failure."
+def test_the_page_says_all_that_check_does(report, stepwatch):
+    troubled = run(
+        at1={"spike/train/loss": 1, "memory/retries": 4},
+        at2={"nonfinite/skipped_steps": 1},
+        at4={"grad/l2": "inf", "train/loss": "nan"},
+        at5={"train/loss": "nan", "grad/l2": 1},
     )
-    assert "only in a run with a SpikeGuard" in report(run()).findings
+    for rows, first in (troubled, "fault NaN"), (run(), "clear No trouble"):
+        findings = report(rows).findings
+        assert findings.startswith(first)
+        for line in stepwatch("check", "run0.jsonl").out.splitlines()[1:]:
+            assert line.split(": ", 1)[-1].strip(" .:") in findings
 
 
-def test_findings_come_worst_first(report):
-    page = report(
-        run(
-            at1={"spike/train/loss": 1, "memory/retries": 4},
-            at2={"spike/train/loss": 1, "nonfinite/skipped_steps": 1},
-            at3={"nonfinite/skipped_steps": 1},
-            at4={"grad/l2": "inf", "train/loss": "nan", "nonfinite/skipped_steps": 2},
-            at5={"train/loss": "nan", "grad/l2": 1},
-        )
-    )
-    assert page.findings == (
-        "NaN or infinity first at step 4 In train/loss and grad/l2. Seen at steps 4 and 5. "
-        "Never recovered: train/loss. "
-        "2 spikes in train/loss At steps 1 and 2. "
-        "2 skipped steps Counted at steps 2 and 4. "
-        "4 retried allocations Counted at step 1."
-    )
+def test_a_resumed_run_shows_its_latest_attempt(report):
+    earlier = run(5, at3={"spike/train/loss": 1}, at5={"train/loss": "nan"})
+    page = report(earlier + run(4, at2={"train/loss": 0.7})[1:])
+    assert page.values("train/loss") == {1: 1, 2: 0.7, 3: 1 / 3, 4: 1 / 4}
+    assert page.line("train/loss")["spikes"] == []
+    assert page.findings.startswith("clear No trouble")
+    assert "from step 5 to step 2" in page.findings
+    assert page.text("summary").endswith("1 to 4 0.25")
 
 
-def test_a_count_of_nonfinite_elements_is_a_finding(report):
-    page = report(run(at2={"output/nonfinite/h.1": 3}, at3={"output/nonfinite/h.1": 0}))
-    assert page.findings == (
-        "NaN or infinity at step 2 In output/nonfinite/h.1. Later values are finite again."
-    )
+def train(inputs):
+    """As docs/guards.md has it."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    callbacks = [sw.MicrobatchLoss(), sw.NonFiniteGuard()]
+    files = {"sinks": [sw.JsonlSink("out/rows.jsonl")], "failure_file": "out/failure.json"}
+    with LoopAdapter(callbacks, model=model, optimizer=optimizer, **files) as loop:
+        for value in loop.epoch(inputs):
+            sw.weighted_loss(model(torch.tensor([float(value)])).square().sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
 
 
-def test_a_scalers_overflow_is_no_alarm_unless_the_log_ends_on_it(report):
-    overflow = {"grad/l2": "inf", "grad/nonfinite": 9, "nonfinite/overflows": 1}
-    routine = report(run(at2=overflow)).findings
-    assert routine.startswith("No trouble")
-    assert routine.endswith("1 loss-scale overflow Counted at step 2.")
-    assert report(run(at5=overflow)).findings == (
-        "1 loss-scale overflow Counted at step 5. The log ends on one."
-    )
-    assert "at step 2 In train/loss." in report(run(at2=overflow | {"train/loss": "nan"})).findings
+def test_a_job_that_fails_twice_and_is_mended_in_one_folder(stepwatch):
+    def page():
+        assert stepwatch("report", "out/rows.jsonl", "--failure", "out/failure.json").code == 0
+        return Page()
 
+    with pytest.raises(ValueError, match="oops"):
+        train(["oops"])
+    assert not Path("out/rows.jsonl").exists()
+    assert page().findings.startswith("failed ValueError at step 1")
 
-def test_a_resumed_run_shows_its_later_values(report):
-    page = report(run(3, at3={"train/loss": "nan"}) + run(4, at2={"train/loss": 7})[1:])
-    assert page.traces("train/loss")[0]["y"] == pytest.approx([1, 7, 1 / 3, 1 / 4])
-    assert page.findings.startswith("No trouble")
-    assert "Resumed The step goes back 1 time." in page.findings
+    with pytest.raises(sw.NonFiniteError):
+        train([1, 1, math.nan])
+    assert page().findings.startswith("failed NonFiniteError at step 3")
+
+    train([1] * 5)
+    mended = page()
+    assert mended.findings.startswith("clear No trouble")
+    rows = map(json.loads, Path("out/rows.jsonl").read_text().splitlines())
+    losses = {row["step"]: row["train/loss"] for row in rows if "train/loss" in row}
+    assert mended.values("train/loss") == losses
+    assert mended.runs[0]["failedAt"] == []
 
 
 def test_the_summary_has_last_and_largest_values(report):
-    page = report(run(at2={"grad/l2": 9.5, "memory/peak": 3 * 2**29}, at3={"grad/l2": 1}))
+    later = {"grad/l2": 1, "eval/loss/wiki": 2.5, "eval/loss/code": 1.5}
+    page = report(run(at2={"grad/l2": 9.5, "memory/peak": 3 * 2**29}, at3=later))
     assert page.text("summary") == (
-        "run steps last train/loss largest grad/l2 largest memory/peak run0 1 to 5 0.2 9.5 1.5 GiB"
+        "run steps last train/loss last eval/loss/code last eval/loss/wiki largest grad/l2 "
+        "largest memory/peak run0 1 to 5 0.2 1.5 2.5 9.5 1.5 GiB"
     )
 
 
-def test_thinning_keeps_spikes_dips_and_nans(report):
-    rng = random.Random(0)
-    losses = [rng.uniform(1, 2) for _ in range(20_000)]
-    losses[1234], losses[7001], losses[7002], losses[15_555] = 90.0, 0.01, math.nan, 1.5
-    rows = [{"step": s, "train/loss": x, "grad/l2/h.0": x} for s, x in enumerate(losses)]
+def test_layers_and_then_lesser_curves_give_way_to_the_size_limit(report, monkeypatch):
+    monkeypatch.setattr(rendering, "PAGE_SIZE", len(get_plotlyjs().encode()) + 130_000)
+    rng, keys = random.Random(0), ["train/loss", "other", "grad/l2/h.0", "grad/l2/h.1"]
+    rows = [{"step": s} | {key: rng.uniform(1, 2) for key in keys} for s in range(20_000)]
+    for row in rows:
+        row["tokens"] = 2**40 + row["step"]
+    for row in rows[3000:3061]:
+        row["grad/l2/h.1"] = 0
     rows[15_555]["spike/train/loss"] = 1
+    rows[1234]["other"], rows[7001]["other"] = 90.0, 0.01
     page = report(rows)
 
-    line, trend, spikes, nonfinite = page.traces("train/loss")
-    drawn = dict(zip(line["x"], line["y"], strict=True))
-    assert len(drawn) <= 2004
-    assert line["x"] == sorted(drawn)
-    assert [drawn.pop(step) for step in (1234, 7001, 7002, 15_555)] == [90, 0.01, None, 1.5]
-    assert {0, 19_999} <= drawn.keys()
-    assert drawn == pytest.approx({step: losses[step] for step in drawn})
-    assert (spikes["x"], spikes["y"], nonfinite["x"]) == ([15_555], [1.5], [7002])
-    assert (trend["x"][0], trend["y"][0]) == pytest.approx((79.5, sum(losses[:160]) / 160))
-
-    cells, red = page.traces("grad/l2")
-    assert len(cells["z"][0]) == 250
-    assert 10 ** cells["z"][0][1234 // 80] == pytest.approx(90, rel=1e-5)
-    assert [index for index, cell in enumerate(red["z"][0]) if cell] == [7002 // 80]
+    assert sum(len(line["text"]) for each in page.charts for line in each["lines"]) < 130_000
+    assert [page.line(key)["stride"] > 1 for key in keys] == [False, True, True, True]
+    assert page.values("tokens") == {row["step"]: row["tokens"] for row in rows}
+    for key in keys:
+        held = page.values(key)
+        assert held == pytest.approx({step: rows[step][key] for step in held}, rel=1e-7)
+        assert {0, *range(15_505, 15_606), 19_999} <= held.keys()
+    assert len(page.values("train/loss")) == 20_000
+    assert {1234, 7001} <= page.values("other").keys()
+    assert {*range(3000, 3061)} <= page.values("grad/l2/h.1").keys()
 
 
-def test_a_rare_key_is_not_thinned(report):
-    rows = run(5000, **{f"at{step}": {"eval/loss": step} for step in range(100, 5001, 100)})
-    assert report(rows).traces("eval/loss")[0]["y"] == list(range(100, 5001, 100))
-
-
-def test_a_heat_map_has_layers_in_natural_order_and_gaps_for_absent_values(report):
-    page = report(
-        [
-            {"step": 10, "output/rms/h.10.mlp": 3, "output/rms/h.2.mlp": 1},
-            {"step": 20, "output/rms/h.10.mlp": 4},
-        ]
-    )
-    [(_, figure)] = page.charts
-    assert figure["layout"]["yaxis"]["ticktext"] == ["h.2.mlp", "h.10.mlp"]
-    assert figure["data"][0]["z"] == [[1, None], [3, 4]]
-    assert figure["data"][0]["x"] == [9.5, 15, 20.5]
-
-
-def test_zeros_keep_a_log_scale_and_an_all_zero_statistic_is_only_listed(report):
-    norms = {"grad/l2/h.0": 0, "grad/l2/h.1": 0.01, "grad/l2/h.2": 100}
-    page = report([{"step": 1, "grad/nonfinite/h.0": 0} | norms])
-    cells, zeros = page.traces("grad/l2")
-    assert (cells["z"], zeros["z"]) == ([[None], [-2], [2]], [[1], [None], [None]])
-    assert page.text("section-1") == "Layers grad/l2 log scale Never changed: grad/nonfinite/* = 0"
-
-
-def test_ranks_are_neither_joined_nor_averaged(report):
-    rows = [{"step": step, "throughput/slowest_rank": step % 2} for step in range(500)]
-    [dots] = report(rows).traces("throughput/slowest_rank")
-    assert (dots["mode"], set(dots["y"])) == ("markers", {0, 1})
+def test_an_all_zero_statistic_is_only_listed(report):
+    page = report([{"step": 1, "grad/nonfinite/h.0": 0, "grad/l2/h.0": 0, "grad/l2/h.1": 1}])
+    assert page.text("section-1") == "Layers grad/l2 Never changed: grad/nonfinite/* = 0"
 
 
 def test_every_key_finds_its_place(report):
@@ -183,32 +154,29 @@ def test_every_key_finds_its_place(report):
     assert "Never changed: memory/total = 1 GiB" in page.text("section-4")
 
 
-def test_runs_are_overlaid_and_share_a_colour_scale(report):
-    page = report(run(2, at1={"grad/l2/h.0": 1}), run(3, at1={"grad/l2/h.0": 5}))
-    lines = page.traces("train/loss")
-    assert [(line["name"], line["x"]) for line in lines] == [("run0", [1, 2]), ("run1", [1, 2, 3])]
-    maps = [figure["data"][0] for title, figure in page.charts if title == "grad/l2"]
-    assert [(cells["zmin"], cells["zmax"]) for cells in maps] == [(1, 5), (1, 5)]
+def test_the_hosts_names_for_the_loss_share_a_chart(report):
+    theirs = [{"step": s, "loss": 2 / s, "grad_2.0_norm/fc.weight": s} for s in (1, 2)]
+    assert report(run(), theirs).titles == ["train/loss, loss", "grad_2.0_norm"]
+
+
+def test_ten_runs_have_ten_colours_and_further_ones_dashes(report):
+    runs = report(*[run()] * 12).runs
+    assert len({each["color"] for each in runs[:10]}) == 10
+    assert len({(each["color"], each["dash"]) for each in runs}) == 12
 
 
 def test_logs_of_one_name_are_told_apart_by_folder(stepwatch, write_log):
     logs = write_log("a/log.jsonl", run()), write_log("b/log.jsonl", run())
     stepwatch("report", *logs, "-o", "new/page.html")
-    names = [line["name"] for line in Page("new/page.html").traces("train/loss")]
-    assert names == ["a/log", "b/log"]
-
-
-@pytest.mark.parametrize("values", [[0, 1], ["nan", "nan"], [5e-324, 1.7e308], [-1.7e308, 1.7e308]])
-def test_extreme_values_are_drawn(report, values):
-    rows = [{"step": s, "train/loss": x, "grad/l2/h.0": x} for s, x in enumerate(values)]
-    assert report(rows).titles == ["train/loss", "grad/l2"]
+    assert [each["name"] for each in Page("new/page.html").runs] == ["a/log", "b/log"]
 
 
 @pytest.mark.parametrize("rows", [run(2), []], ids=["with rows", "before the first row"])
 def test_a_failure_comes_first(report, write_log, rows):
     page = report(rows, options=["--failure", write_log("failure.json", [FAILURE])])
-    assert page.findings == (
-        "NonFiniteError at step 3 on rank 0 The loss is NaN. Details and last rows "
+    assert page.findings.startswith("failed NonFiniteError at step 3 on rank 0 ")
+    assert page.findings.partition("The loss is NaN. ")[2].startswith(
+        "Details and last rows "
         "parameters head.weight, head.bias step 3 eval/loss 1.25 train/loss nan"
     )
 

@@ -90,7 +90,7 @@ def format_value(key: str, value: float) -> str:
 
 
 def _sort_lines(runs: Sequence[Review]) -> tuple[dict[str, list[Line]], ...]:
-    """The leading curves, whatever a host calls them, the others by key, and layers by statistic."""
+    """The leading curves under any host's names, the others by key, and layers by statistic."""
     leads: dict[str, list[Line]] = {"loss": [], "gradient norm": []}
     curves, layers = defaultdict(list), defaultdict(list)
     for index, run in enumerate(runs):

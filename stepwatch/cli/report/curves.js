@@ -37,10 +37,13 @@ function visiblePoints(line, range, width) {
     if (bad >= 0) nonfinite.push(bad);
   });
   const [start, end] = indicesIn(line, range);
-  const spikes = line.spikes
-    .map((step) => indexOfStep(line, step))
-    .filter((i) => i >= start && i < end && Number.isFinite(values[i]));
-  return { line, finite, nonfinite, spikes, start, end };
+  const rings = new Map(); // the largest spike of each pixel
+  for (const i of line.spikes.map((step) => indexOfStep(line, step))) {
+    if (i < start || i >= end || !Number.isFinite(values[i])) continue;
+    const pixel = Math.floor((width * (line.steps[i] - range[0])) / (range[1] - range[0]));
+    if (!(Math.abs(values[rings.get(pixel)]) > Math.abs(values[i]))) rings.set(pixel, i);
+  }
+  return { line, finite, nonfinite, spikes: [...rings.values()], start, end };
 }
 
 function traceOf(line, indices, unit) {
@@ -114,12 +117,12 @@ function pointAt(chart, views, pointer, place) {
   const distance = (point) => Math.hypot(across(point), point.y - pointer.y);
   const pick = (some) => {
     const points = (...kinds) => some.flatMap((view) => kinds.flatMap((kind) => view[kind].map((i) => at(view.line, i))));
-    const ring = smallest(points("spikes"), distance);
-    if (ring && distance(ring) <= MARK_RADIUS && across(ring) <= Math.max(3, across(smallest(points("finite"), across)))) return ring;
-    const all = points("finite", "nonfinite");
+    const crowded = some.some((view) => view.end - view.start > place.width / 3);
+    const [ring, all] = [smallest(points("spikes"), distance), points("finite", "nonfinite")];
+    const isOnRing = ring && distance(ring) <= MARK_RADIUS;
+    if (isOnRing && (crowded || distance(ring) <= distance(smallest(all, distance)))) return ring;
     const nearest = smallest(all, across);
     if (!nearest || across(nearest) > NEARBY_PIXELS) return undefined;
-    const crowded = some.some((view) => view.end - view.start > place.width / 3);
     return smallest(all.filter((point) => across(point) <= across(nearest) + (crowded ? 3 : 0.01)), distance);
   };
   const first = pick(views);

@@ -26,12 +26,14 @@ def _stem(path: Path) -> str:
 
 def shorten(names: Sequence[str]) -> list[str]:
     """Cut long names where they are alike: the commonest words go first, and none become equal."""
+    if len(names) < 2:
+        return list(names)
     words = [_WORD.findall(name) if len(name) > _LONGEST else [] for name in names]
     counts = Counter(word for each in words for word in dict.fromkeys(each))
     short, cut = list(names), set[str]()
-    for word, _ in counts.most_common():
+    for word, count in counts.most_common():
         holders = [index for index, each in enumerate(words) if word in each]
-        if all(len(short[index]) <= _LONGEST for index in holders):
+        if count < len(names) and all(len(short[index]) <= _LONGEST for index in holders):
             continue
         trial = short.copy()
         for index in holders:

@@ -111,7 +111,9 @@ def _pack_charts(
 
     packed: dict[tuple[int, str], Packed] = {}
     reserved: dict[str, int] = {x.kind: int(_LEAST_ROOM[x.kind] * room) for x in charts}
+    # What the page says about each line and each spike.
     room -= sum(200 + 3 * len(line.key) for chart in charts for line in chart.lines)
+    room -= sum(10 * len(steps) for run in runs for steps in run.judgement.spikes.values())
     for kind in _LEAST_ROOM:
         reserved.pop(kind, None)
         lines = [line for chart in charts if chart.kind == kind for line in chart.lines]

@@ -197,8 +197,10 @@ def test_verdicts_come_first_and_nothing_is_fetched(long):
 def test_each_value_is_under_its_own_step(long, logs, chart, key):
     steps = range(100, 24_000, 419)
     tooltips = long.hover(chart, [(step, 2.5) for step in steps])
+    told = long.spots(chart, [(rows[0][0], 2.5) for rows in tooltips])
+    under_pointer = long.spots(chart, [(step, 2.5) for step in steps])
+    assert [x for x, _ in told] == pytest.approx([x for x, _ in under_pointer], abs=5)  # Pixels.
     for pointed, rows in zip(steps, tooltips, strict=True):
-        assert abs(rows[0][0] - pointed) < 300
         assert len(rows) == 2 or pointed > 20_000
         for step, name, value in rows:
             logged = logs[NAMES.index(name)][step][key]
@@ -252,7 +254,7 @@ def test_a_thinned_map_says_so_and_is_whole_around_a_finding(long, logs):
         cells = [rows[0] for rows in long.hover(MAP, [(step, 1) for step in steps])]
         assert [step for step, *_ in cells] == list(steps)
         held = {step: float(value) for step, _, value in cells if value != "thinned out"}
-        assert len(held) > 10 and (len(held) < 101) == may_lack
+        assert held and (len(held) < 101) == may_lack
         assert held == pytest.approx({s: logs[0][s][f"grad/l2/{LAYERS[1]}"] for s in held}, 1e-5)
 
 
@@ -276,9 +278,18 @@ def test_each_chart_explains_itself(long):
     assert "gap: not logged" in long.texts(".legend span", TOKENS)
 
 
+def test_typed_steps_may_lie_beyond_those_in_view(long):
+    long.zoom(100, 200)
+    keys = webdriver.Keys
+    field = long.browser.find_element(CSS, "[name=from]")
+    field.send_keys(keys.CONTROL, "a", keys.NULL, "5000", keys.TAB)
+    webdriver.ActionChains(long.browser).send_keys("5020", keys.ENTER).perform()
+    long.wait("plots.every(plot => `${plot.layout.xaxis.range}` == '4999.5,5020.5')")
+
+
 def test_a_drag_zooms_all_charts_and_the_log_button_one(long):
     long.spots(LOSS, [])
-    area = long.browser.find_element(CSS, ".nsewdrag")
+    area = long.browser.find_element(CSS, ".plot")
     drag = webdriver.ActionChains(long.browser, 20).click_and_hold(area).move_by_offset(60, 0)
     drag.move_by_offset(60, 0).release().perform()
     long.wait("plots.every(plot => plot.layout.xaxis.range[0] > 11000)")

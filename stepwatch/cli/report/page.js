@@ -134,7 +134,7 @@ async function drawAll() {
 }
 
 function zoomTo(from, to) {
-  zoom = [Math.max(0, Math.min(from, to)), Math.max(0, from, to)];
+  zoom = [Math.max(0, from), Math.max(0, to)];
   drawAll();
 }
 
@@ -163,8 +163,11 @@ for (const box of document.querySelectorAll("input[data-run]")) {
 for (const button of document.querySelectorAll("button[data-step]")) {
   button.addEventListener("click", () => showFinding(button.dataset));
 }
-form?.addEventListener("change", () => {
-  if (form.from.value && form.to.value) zoomTo(Math.round(form.from.value), Math.round(form.to.value));
+form?.addEventListener("change", ({ target }) => {
+  const [from, to] = [form.from, form.to].map((field) => Math.round(field.valueAsNumber));
+  // One end that is typed beyond the other takes it along.
+  if (from > to) return target === form.to ? zoomTo(to - 2 * stepsAround, to) : zoomTo(from, from + 2 * stepsAround);
+  if (from <= to) zoomTo(from, to);
 });
 form?.all.addEventListener("click", zoomOut);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);

@@ -46,14 +46,15 @@ def pack_within(sources: Sequence[Source], characters: int) -> list[Packed]:
     if sum(source.size for source in sources) > 2 * characters:  # Too many to try them all.
         most = _fair_share([source.size for source in sources], characters // 2)
     packed = [_pack(source, most) for source in sources]
-    while sum(lengths := [len(each.text) for each in packed]) > characters and most > _FEWEST_KEPT:
+    previous = math.inf
+    while characters < sum(lengths := [len(each.text) for each in packed]) < previous:
+        previous = sum(lengths)
         # Only the dearest series give way, so a count that compresses to nothing stays whole.
         share = _fair_share(lengths, int(0.97 * characters))
-        most = 0
-        for index, (source, each) in enumerate(zip(sources, packed, strict=True)):
-            if (length := len(each.text)) > share:
-                allowed = max(_FEWEST_KEPT, int(0.9 * each.fields["count"] * share / length))
-                packed[index], most = _pack(source, allowed), max(most, allowed)
+        for index, length in enumerate(lengths):
+            if length > share:
+                allowed = int(0.9 * packed[index].fields["count"] * share / length)
+                packed[index] = _pack(sources[index], max(_FEWEST_KEPT, allowed))
     return packed
 
 

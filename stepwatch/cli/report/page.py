@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from importlib import resources
+from itertools import chain
 from typing import Any, get_args
 
 import numpy as np
@@ -94,9 +95,9 @@ def _listed_steps(verdict: Verdict) -> list[int]:
 
 def _focus(run: Review) -> Focus:
     verdicts, failed = run.judgement.verdicts, _failed_at(run)
-    steps = [failed, *(each.steps for each in verdicts), *run.judgement.spikes.values()]
-    listed = [failed, *map(_listed_steps, verdicts)]
-    return Focus(*(np.unique(np.concatenate(parts)) for parts in (steps, listed)))
+    steps = chain(failed, *(each.steps for each in verdicts), *run.judgement.spikes.values())
+    listed = chain(failed, *map(_listed_steps, verdicts))
+    return Focus(*(np.unique(np.fromiter(each, np.float64)) for each in (steps, listed)))
 
 
 def _pack_charts(

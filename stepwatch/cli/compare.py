@@ -12,7 +12,7 @@ from pathlib import Path
 from stepwatch.cli.differences import Differences, Tolerance, pair_steps
 from stepwatch.cli.errors import InputError
 from stepwatch.cli.lines import MAX_STEP
-from stepwatch.cli.log import open_log
+from stepwatch.cli.log import Log, open_log
 from stepwatch.cli.progress import print_lines, with_progress
 from stepwatch.cli.text import listing
 
@@ -21,6 +21,11 @@ MACHINE_KEYS = [
     f"{prefix}{source}/*"
     for prefix in ("", "spike/", "spike/score/")
     for source in ("memory", "throughput")
+]
+# Those of Hugging Face's Trainer, and of Lightning's monitors. In JSON Lines they are the user's.
+HOSTS_MACHINE_KEYS = [
+    *("*[_/]runtime", "*_per_second", "*_preparation_time", "*mem_[cg]pu*"),
+    *("DeviceStatsMonitor.*", "*_per_sec", "train/time", "validate/time", "*/mfu"),
 ]
 
 
@@ -33,9 +38,13 @@ def add_command(commands: argparse._SubParsersAction) -> None:
         epilog="Exit code: 0 if the runs agree, 1 if they differ, 2 for unusable input.",
     )
     parser.set_defaults(execute=compare)
+    parser.add_argument("run", type=Path, metavar="RUN", help="the log to check, or its folder")
+    parser.add_argument("golden", type=Path, metavar="GOLDEN", help="the log to trust")
+    add_options(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN.jsonl", help="the log to check")
-    add("golden", type=Path, metavar="GOLDEN.jsonl", help="the log to trust")
     add("--rtol", type=_bound, default=1e-6, help="relative tolerance (default: %(default)s)")
     add("--atol", type=_bound, default=0.0, help="absolute tolerance (default: 0)")
     repeated = partial(add, action="append", default=[], metavar="GLOB")
@@ -53,37 +62,43 @@ def compare(args: argparse.Namespace) -> int:
     with open_log(args.run) as run, open_log(args.golden) as golden:
         run.require_rows()
         golden.require_rows()
-        if args.run.samefile(args.golden):
-            raise InputError(f"{args.run} is the golden file itself. Give two different logs.")
-        keys = run.keys | golden.keys
-        _check_patterns(args, keys)
-        compared = [key for key in keys if _is_compared(key, args)]
-        differences = Differences({key: _tolerance_of(key, args) for key in compared})
-        total = max(run.step_count, golden.step_count)
-        pairs = with_progress(pair_steps(run, golden), "comparing", lambda done: done / total)
-        for step, *values in pairs:
-            if step in args.steps:
-                differences.add(step, *values)
+        if run.path.samefile(golden.path):
+            raise InputError(f"{run.path} is the golden file itself. Give two different logs.")
+        differences = find_differences(run, golden, args)
+    print_lines(differences.describe())
+    return int(differences.found)
 
+
+def find_differences(run: Log, golden: Log, args: argparse.Namespace) -> Differences:
+    """Compare two logs by the options of `add_options`."""
+    keys = run.keys | golden.keys
+    of_machine = MACHINE_KEYS + ([] if run.is_jsonl and golden.is_jsonl else HOSTS_MACHINE_KEYS)
+    compared = {key for key in keys if _is_compared(key, args, of_machine)}
+    _check_patterns(args, keys, compared)
+    differences = Differences({key: _tolerance_of(key, args) for key in compared})
+    total = max(run.step_count, golden.step_count)
+    pairs = with_progress(pair_steps(run, golden), "comparing", lambda done: done / total)
+    for step, *values in pairs:
+        if step in args.steps:
+            differences.add(step, *values)
     if not differences.values_compared and not differences.found:
         raise InputError(
             "there is nothing to compare: no key is left in the chosen steps. Check --only, "
             "--ignore and --steps. Memory and throughput keys need --include."
         )
-    print_lines(differences.describe())
-    return int(differences.found)
+    return differences
 
 
 def _matches(key: str, patterns: Iterable[str]) -> bool:
     return any(key == pattern or fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def _is_compared(key: str, args: argparse.Namespace) -> bool:
+def _is_compared(key: str, args: argparse.Namespace, of_machine: list[str]) -> bool:
     if _matches(key, args.ignore):
         return False
     if _matches(key, [*args.only, *args.include]):
         return True
-    return not args.only and not _matches(key, MACHINE_KEYS)
+    return not args.only and not _matches(key, of_machine)
 
 
 def _tolerance_of(key: str, args: argparse.Namespace) -> Tolerance:
@@ -93,7 +108,7 @@ def _tolerance_of(key: str, args: argparse.Namespace) -> Tolerance:
     return Tolerance(args.rtol, args.atol)
 
 
-def _check_patterns(args: argparse.Namespace, keys: set[str]) -> None:
+def _check_patterns(args: argparse.Namespace, keys: set[str], compared: set[str]) -> None:
     """Refuse a pattern that has no effect, because the check would be weaker than it looks."""
     tolerated = [pattern for pattern, _, _ in args.tolerance]
     given = {"--only": args.only, "--include": args.include, "--tolerance": tolerated}
@@ -104,7 +119,7 @@ def _check_patterns(args: argparse.Namespace, keys: set[str]) -> None:
                 nearest = difflib.get_close_matches(pattern, keys)
                 hint = f" The nearest: {listing(nearest)}." if nearest else ""
                 raise InputError(f"{option} {pattern!r} matches no key in either log.{hint}")
-            if not any(_is_compared(key, args) for key in matching):
+            if compared.isdisjoint(matching):
                 raise InputError(
                     f"{option} {pattern!r} matches only keys that are left out. Check --only and "
                     "--ignore. Memory and throughput keys need --include."

@@ -1,4 +1,4 @@
-"""The folder that `stepwatch run` leaves behind."""
+"""The folder that `stepwatch run` leaves behind, or one that holds a host's log."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from stepwatch.cli.errors import InputError
 from stepwatch.cli.json_file import reading
 from stepwatch.cli.outputs import FAILURE, FINDINGS, rows_files, rows_name
+from stepwatch.cli.search import no_log_in, search
 from stepwatch.cli.verdicts.verdict import Finding
 
 FIELD_TYPES = {"check": str, "step": int, "message": str}
@@ -26,6 +27,8 @@ class RunFolder:
             logs = rows_files(path)
         except OSError as error:
             raise InputError(f"can't read {path}: {error.strerror}.") from error
+        if not logs and (found := search(path)):
+            logs = [found]
         self.logs = logs or [path / rows_name(1)]
         self.failure = path / FAILURE if (path / FAILURE).exists() else None
         self.has_record = (path / FINDINGS).exists()
@@ -35,10 +38,7 @@ class RunFolder:
             with reading(path / FINDINGS, "findings", "Remove it to see the rows.") as fields:
                 self._parse(fields)
         if not (logs or self.failure or self._findings or self.faults):
-            raise InputError(
-                f"{path} has no {rows_name(1)}. Give the --out folder of a `stepwatch run` "
-                "that watched a training."
-            )
+            raise no_log_in(path)
 
     def findings_of(self, log: Path) -> list[Finding]:
         """Those that name no log go with the first."""

@@ -2,14 +2,16 @@
 
 import marshal
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
 from stepwatch.cli.errors import InputError
-from stepwatch.cli.lines import Row, Values, read_rows
+from stepwatch.cli.formats import Reading, open_rows
+from stepwatch.cli.lines import Row, Values
+from stepwatch.cli.search import find_log
 
 
 class Log:
@@ -19,18 +21,20 @@ class Log:
     rows wait in a temporary database on disk, which keeps memory flat whatever their order.
 
     Attributes:
+        is_jsonl: Whether it is in stepwatch's own format.
         keys: Every key in the file.
         step_count: The number of distinct steps.
         rewinds: How often the step went back, as it does after a resume.
     """
 
-    def __init__(self, path: Path, database: sqlite3.Connection) -> None:
+    def __init__(self, path: Path, reading: Reading, database: sqlite3.Connection) -> None:
         self.path = path
+        self.is_jsonl = reading.is_jsonl
         self.keys: set[str] = set()
         self.rewinds = 0
         self._database = database
         database.execute("CREATE TABLE rows (step INTEGER, packed BLOB)")
-        database.executemany("INSERT INTO rows VALUES (?, ?)", self._pack_rows())
+        database.executemany("INSERT INTO rows VALUES (?, ?)", self._pack(reading.rows))
         database.execute("CREATE INDEX by_step ON rows (step)")
         counted = database.execute("SELECT count(DISTINCT step) FROM rows")
         self.step_count: int = counted.fetchone()[0]
@@ -48,12 +52,12 @@ class Log:
         if not self.step_count:
             raise InputError(
                 f"{self.path} has no rows. Check that the run took a step, "
-                "and that its JsonlSink writes to this path."
+                "and that it logs to this path."
             )
 
-    def _pack_rows(self) -> Iterator[tuple[int, bytes]]:
+    def _pack(self, rows: Iterable[Row]) -> Iterator[tuple[int, bytes]]:
         previous = 0
-        for step, values in read_rows(self.path):
+        for step, values in rows:
             self.keys.update(values)
             self.rewinds += step < previous
             previous = step
@@ -61,11 +65,19 @@ class Log:
 
 
 @contextmanager
-def open_log(path: Path) -> Iterator[Log]:
-    """Read and check the whole of `path`, once, so it may be a pipe or still be growing."""
+def open_log(path: Path, rows: Iterator[Row] | None = None) -> Iterator[Log]:
+    """Read and check the whole of `path`, once, so it may be a pipe or still be growing.
+
+    Given `rows`, nothing is read, and `path` is only their name.
+    """
     try:
         with closing(sqlite3.connect("")) as database:  # no name: on disk, and gone when closed
-            yield Log(path, database)
+            if rows is None:
+                with open_rows(path := find_log(path)) as reading:
+                    log = Log(path, reading, database)
+            else:
+                log = Log(path, Reading(rows), database)
+            yield log
     except sqlite3.OperationalError as error:
         raise InputError(
             f"can't sort {path} in the temporary folder: {error}. "

@@ -38,6 +38,12 @@ def with_progress(
         print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
 
 
+def warn(message: str) -> None:
+    """Print a line to standard error, in place of a bar that may be there."""
+    wipe = f"\r{' ' * (shutil.get_terminal_size().columns - 1)}\r" if sys.stderr.isatty() else ""
+    print(wipe + printable(message), file=sys.stderr)
+
+
 def print_lines(lines: Iterable[str]) -> None:
     try:
         print("\n".join(lines), flush=True)

@@ -10,7 +10,7 @@ from stepwatch.cli.attempt import Attempt, Rewind, open_attempt
 from stepwatch.cli.errors import InputError
 from stepwatch.cli.failure import Failure, read_failure
 from stepwatch.cli.folder import RunFolder
-from stepwatch.cli.lines import read_rows
+from stepwatch.cli.formats import read_rows
 from stepwatch.cli.text import listing, plural
 from stepwatch.cli.verdicts import Judgement, Verdict, judge
 
@@ -59,7 +59,7 @@ def open_reviews(path: Path, failure_file: Path | None = None) -> Iterator[list[
             if not attempt and not may_be_empty:
                 raise InputError(
                     f"{log} has {'steps, but no values' if len(attempt.steps) else 'no rows'}. "
-                    "Check that the run took a step, and that its JsonlSink writes to this path."
+                    "Check that the run took a step, and that it logs to this path."
                 )
             reviews.append(review := Review(log, attempt, judge(attempt, findings)))
             if attempt.rewinds:

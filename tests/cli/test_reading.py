@@ -132,7 +132,7 @@ def test_a_log_without_rows_is_unusable(read, stepwatch, content):
     ("words", "said"),
     [
         (["report", "absent.jsonl"], "can't read absent.jsonl: "),
-        (["compare", ".", "."], "can't read .: "),
+        (["compare", ".", "."], ". has no rows.jsonl, metrics.csv"),
         (["report", "."], ". has no rows.jsonl"),
     ],
 )

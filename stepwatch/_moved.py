@@ -6,7 +6,7 @@ from types import ModuleType
 
 # A module's old name, its new one, and the classes in it that were renamed.
 _MOVED: dict[str, tuple[str, dict[str, str]]] = {
-    "core.curves": ("callbacks.spike_guard.curves", {}),
+    "core.curves": ("curves.instability", {}),
     "core.graph_plan": ("taps.graph_plan", {}),
     "core.setup": ("run.setup", {}),
     "core.watching.selection": ("taps.selection", {}),

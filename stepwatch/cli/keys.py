@@ -13,6 +13,8 @@ _NEVER_BY_LAYER = ("train/", "eval/", "spike/", "memory/", "throughput/", "nonfi
 
 _TRAINING_WORDS = {"train", "training", "step", "batch", "iter", "epoch", "total", "lm"}
 _EVALUATION_WORDS = {"eval", "evaluation", "val", "valid", "validation", "dev", "test"}
+_PLAYERS = {"d", "g", "disc", "discriminator", "gen", "generator", "actor", "critic", "policy"}
+_RETURNS = {"reward", "return", "returns", "rollout", "episode", "episodic"}
 _LOSS_NAMES = ({"loss"}, {"losses"}, {"lossf"})
 _NORM_NAMES = (
     *({name, "norm"} for name in ("grad", "grads", "gradient", "gradients")),
@@ -42,6 +44,29 @@ def is_evaluation_loss(key: str) -> bool:
     words = _words(key)
     is_named = "loss" in words and bool(words & _EVALUATION_WORDS)
     return is_named and not words & {"step", "spike", "weight", "std", "scale"}
+
+
+def is_gradient(key: str) -> bool:
+    """Whether `key` measures gradients, which a loss scaler lets overflow now and then."""
+    return any(word.startswith("grad") for word in _words(key))
+
+
+def tells_of_a_game(key: str) -> bool:
+    """Whether `key` is of a GAN or of reinforcement learning, whose losses need not fall."""
+    words = _words(key)
+    return bool(words & _RETURNS or ("loss" in words and words & _PLAYERS))
+
+
+def is_learning_rate(key: str) -> bool:
+    words = _words(key)
+    return "lr" in words or {"learning", "rate"} <= words
+
+
+def is_throughput(key: str) -> bool:
+    """Ours, and a host's `tokens_per_sec`, `samples_per_second` or `mfu`."""
+    words = _words(key)
+    is_rate = "mfu" in words or re.search(r"(per.?|/)sec(ond)?(?![a-z])", key.lower()) is not None
+    return is_rate and not words & {*_EVALUATION_WORDS, "spike"}
 
 
 def layer_of_gradient_norm(key: str) -> str | None:

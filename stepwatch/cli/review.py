@@ -52,8 +52,10 @@ def open_reviews(path: Path, failure_file: Path | None = None) -> Iterator[list[
     with ExitStack() as cleanup:
         reviews = []
         for log in folder.logs if folder else [path]:
-            findings = folder.findings_of(log) if folder else []
-            may_be_empty = bool(failure or findings or (folder and folder.faults))
+            record = folder.record_of(log) if folder else None
+            may_be_empty = bool(
+                failure or (record and record.findings) or (folder and folder.faults)
+            )
             is_absent = may_be_empty and not log.exists()
             attempt = cleanup.enter_context(open_attempt(() if is_absent else read_rows(log)))
             if not attempt and not may_be_empty:
@@ -61,7 +63,7 @@ def open_reviews(path: Path, failure_file: Path | None = None) -> Iterator[list[
                     f"{log} has {'steps, but no values' if len(attempt.steps) else 'no rows'}. "
                     "Check that the run took a step, and that it logs to this path."
                 )
-            reviews.append(review := Review(log, attempt, judge(attempt, findings)))
+            reviews.append(review := Review(log, attempt, judge(attempt, record)))
             if attempt.rewinds:
                 review.judgement.add(_went_back(attempt.rewinds))
             if is_absent:

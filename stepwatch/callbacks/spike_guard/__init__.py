@@ -6,7 +6,6 @@ from typing import Any
 
 from stepwatch.callbacks.excused import without_excused
 from stepwatch.callbacks.missing_keys import LOSS, MissingKeys
-from stepwatch.callbacks.spike_guard.curves import SHORTEST_SPAN, Divergence, Rise, Spikes
 from stepwatch.core.arguments import as_names, positive
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, warn
@@ -14,6 +13,16 @@ from stepwatch.core.hooks import early, hook, late
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import at_least_one
 from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.curves.instability import (
+    PATIENCE,
+    SHORTEST_SPAN,
+    SIGMAS,
+    TOLERANCE,
+    WINDOW,
+    Divergence,
+    Rise,
+    Spikes,
+)
 
 
 class DivergenceError(GuardError):
@@ -55,10 +64,10 @@ class SpikeGuard(Callback):
         keys: str | Sequence[str] = (),
         *,
         stop_on: str | Sequence[str] = LOSS,
-        window: int = 1000,
-        sigmas: float = 7.0,
-        patience: int = 100,
-        tolerance: float = 0.2,
+        window: int = WINDOW,
+        sigmas: float = SIGMAS,
+        patience: int = PATIENCE,
+        tolerance: float = TOLERANCE,
     ) -> None:
         super().__init__()
         self._stop_on = as_names("stop_on", stop_on)

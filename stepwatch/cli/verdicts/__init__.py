@@ -1,28 +1,36 @@
 """Judging a log by its rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from stepwatch.cli.series import Series
-from stepwatch.cli.verdicts import incidents
+from stepwatch.cli.verdicts import gradients, incidents, loss, machine, nonfinite
 from stepwatch.cli.verdicts.evidence import Evidence
-from stepwatch.cli.verdicts.verdict import CannotCheck, Finding, Judgement, Severity, Verdict
+from stepwatch.cli.verdicts.verdict import CannotCheck, GuardRecord, Judgement, Severity, Verdict
 
-__all__ = ["Finding", "Judgement", "Severity", "Verdict", "judge"]
+__all__ = ["Judgement", "Severity", "Verdict", "judge"]
 
 _CHECKS = {
-    "NaN and infinity": incidents.nonfinite,
+    "NaN and infinity": nonfinite.nonfinite,
+    "divergence": loss.divergence,
     "guards' findings": incidents.findings,
+    "a loss that never falls": loss.never_falls,
+    "vanishing gradients": gradients.vanishing,
+    "exploding gradients": gradients.exploding,
+    "gradients by layer": gradients.by_layer,
+    "overfitting": loss.overfitting,
+    "growing memory": machine.memory_growth,
+    "falling throughput": machine.slowdown,
     "spikes": incidents.spikes,
     "skipped steps": incidents.running_counts,
 }
 
 
-def judge(series: Mapping[str, Series], findings: Sequence[Finding] = ()) -> Judgement:
-    """Judge a log's `series`, by key, and the `findings` that its guards have left beside it."""
+def judge(series: Mapping[str, Series], record: GuardRecord | None = None) -> Judgement:
+    """Judge a log's `series`, by key, and the `record` of its guards, if there is one."""
     with np.errstate(all="ignore"):  # A run that blew up has values whose differences overflow.
-        evidence = Evidence(series, findings)
+        evidence = Evidence(series, record)
         judgement = Judgement(evidence.loss_key, evidence.norm_key, evidence.spikes)
         for name, check in _CHECKS.items():
             try:
@@ -30,4 +38,6 @@ def judge(series: Mapping[str, Series], findings: Sequence[Finding] = ()) -> Jud
                 judgement.checked.append(name)
             except CannotCheck as reason:
                 judgement.unchecked[name] = str(reason)
+    for name, why in record.unchecked.items() if record else ():
+        judgement.unchecked[f"HealthGuard's {name}"] = why.removesuffix(".")
     return judgement

@@ -1,22 +1,20 @@
 """Verdicts on what happened at single steps, and on what the guards said."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.cli.keys import counts_nonfinite
-from stepwatch.cli.text import listing, name_steps, natural_order, plural
-from stepwatch.cli.verdicts.evidence import Evidence
+from stepwatch.cli.series import Series
+from stepwatch.cli.text import name_steps, natural_order, plural
+from stepwatch.cli.verdicts.evidence import OVERFLOWS, SKIPPED_STEPS, Evidence, is_converged
 from stepwatch.cli.verdicts.verdict import CannotCheck, Severity, Verdict
+from stepwatch.curves.instability import FEWEST_FOR_A_SPIKE, PATIENCE, TOLERANCE
 
-_OVERFLOWS = "nonfinite/overflows"
+_FEWEST_SINCE_A_SPIKE = 3
 _LOOK_AT_BATCHES = "Look at the batches of those steps."
 _RUNNING_COUNTS: dict[str, tuple[Severity, str, str]] = {
-    "nonfinite/skipped_steps": ("warning", "skipped step", _LOOK_AT_BATCHES),
-    "skip/count": ("note", "skipped spike", _LOOK_AT_BATCHES),
-    _OVERFLOWS: ("note", "loss-scale overflow", "If they come often, try bf16."),
+    SKIPPED_STEPS: ("warning", "skipped step", _LOOK_AT_BATCHES),
+    OVERFLOWS: ("note", "loss-scale overflow", "If they come often, try bf16."),
     "memory/retries": ("note", "retried allocation", "If they go on, use smaller batches."),
 }
 _HEALTH_ADVICE = {
@@ -32,74 +30,73 @@ _HEALTH_ADVICE = {
     "not_learning": "The loss is above where it began. Lower the learning rate, or check its sign.",
     "memory_leak": "Look for tensors that are kept from step to step.",
 }
-
-
-class _Bad(NamedTuple):
-    steps: tuple[int, ...]
-    lasts: bool
-
-
-def nonfinite(evidence: Evidence) -> Iterator[Verdict]:
-    if not evidence.series:
-        raise CannotCheck("no rows")
-    overflows = _rises(evidence, _OVERFLOWS)
-    groups = defaultdict(list)
-    for key in sorted(evidence.series, key=lambda k: (k != evidence.loss_key, natural_order(k))):
-        steps, values = evidence.series[key]
-        is_bad = values != 0 if counts_nonfinite(key) else ~np.isfinite(values)
-        if key.startswith(("grad/", "output_grad/")):  # A scaler's overflows are counted apart.
-            is_bad &= ~np.isin(steps, overflows)
-        if is_bad.any():
-            groups[_Bad(tuple(steps[is_bad].tolist()), bool(is_bad[-1]))].append(key)
-    for bad in sorted(groups, key=lambda bad: (not bad.lasts, bad.steps[0])):
-        text = f"In {listing(groups[bad], most=4)}, at {name_steps(bad.steps)}."
-        yield Verdict(
-            "fault" if bad.lasts else "warning",
-            f"NaN or infinity {'first ' * (len(bad.steps) > 1)}at step {bad.steps[0]}",
-            f"{text} {'Never recovered.' if bad.lasts else 'Later values are finite again.'}",
-            "Run again with NonFiniteGuard(locate=True), which names the first module to go bad.",
-            bad.steps,
-            groups[bad][0],
-        )
+_MARKS = {f"health/{check}": (check, advice) for check, advice in _HEALTH_ADVICE.items()} | {
+    "nonfinite/found": ("NonFiniteError", "Go back to a checkpoint from before that step.")
+}
 
 
 def spikes(evidence: Evidence) -> Iterator[Verdict]:
-    for key, found in evidence.spikes.items():
-        steps = found.tolist()
-        title = f"{plural(len(steps), 'spike')} in {key}"
-        yield Verdict("note", title, f"At {name_steps(steps)}.", _LOOK_AT_BATCHES, steps, key)
+    if not evidence.spikes:
+        evidence.finite(
+            evidence.loss_key or evidence.norm_key, "training loss", FEWEST_FOR_A_SPIKE + 1
+        )
+    for key in sorted(evidence.spikes, key=natural_order):
+        steps = evidence.spikes[key].tolist()
+        text, since = f"At {name_steps(steps)}.", None
+        if key in evidence.series:
+            series = evidence.series[key].finite()
+            places = np.flatnonzero(np.isin(series.steps, steps))
+            if len(places):
+                values = series.values[places]
+                text += f" The {'highest' if places[1:].size else 'value'} is {values.max():.4g}."
+            if key == evidence.loss_key and (since := _stays_up_since(series, places)):
+                text += f" It stays up from step {since} on, and ends at {series.values[-1]:.4g}."
+        yield Verdict(
+            "warning" if since else "note",
+            f"{plural(len(steps), 'spike')} in {key}",
+            text,
+            f"{_LOOK_AT_BATCHES} If spikes come often, clip gradients or lower the learning rate.",
+            steps,
+            key,
+        )
+
+
+def _stays_up_since(series: Series, spikes: np.ndarray) -> int | None:
+    """Only the end of the log is looked at: a longer rise is divergence."""
+    steps, values = series
+    if not len(spikes) or is_converged(values):
+        return None
+    for index in spikes[spikes >= max(1, len(steps) - PATIENCE)]:
+        high = np.quantile(values[max(0, index - PATIENCE) : index], 0.9)
+        since = values[index:]
+        if len(since) >= _FEWEST_SINCE_A_SPIKE and since.min() > high + TOLERANCE * abs(high):
+            return int(steps[index])
+    return None
 
 
 def running_counts(evidence: Evidence) -> Iterator[Verdict]:
-    keys = [key for key in _RUNNING_COUNTS if key in evidence.series]
-    if not keys:
+    if not any(key in evidence.series for key in _RUNNING_COUNTS):
         raise CannotCheck("no guard has counted them")
-    for key in keys:
-        severity, noun, advice = _RUNNING_COUNTS[key]
-        if steps := _rises(evidence, key):
-            counts = evidence.series[key].finite()
-            text = f"Counted at {name_steps(steps)}."
-            yield Verdict(
-                severity, plural(round(counts.values.max()), noun), text, advice, steps, key
-            )
-
-
-def _rises(evidence: Evidence, key: str) -> list[int]:
-    """The steps at which a running count went up."""
-    if key not in evidence.series:
-        return []
-    steps, values = evidence.series[key].finite()
-    return steps[np.diff(np.maximum.accumulate(np.append(0, values))) > 0].tolist()
+    for key, (severity, noun, advice) in _RUNNING_COUNTS.items():
+        if steps := evidence.rises(key):
+            counts, text = evidence.series[key].finite(), f"Counted at {name_steps(steps)}."
+            if key == OVERFLOWS and steps[-1] == counts.steps[-1]:
+                severity, text = "warning", f"{text} The log ends on one."
+            title = plural(round(counts.values.max()), noun)
+            yield Verdict(severity, title, text, advice, steps, key)
 
 
 def findings(evidence: Evidence) -> Iterator[Verdict]:
-    """A findings file has the guard's own words. A bare log has only HealthGuard's marks."""
-    for check, step, message in evidence.findings:
+    """A findings file has the guards' own words. A bare log has only their marks."""
+    told = evidence.record.findings if evidence.record else []
+    marks = {key: mark for key, mark in _MARKS.items() if key in evidence.series}
+    if not evidence.record and not marks:
+        raise CannotCheck("no health/<check> key, and no findings file")
+    for check, step, message in told:
         yield Verdict("fault", f"{check} at step {step}", message, steps=[step])
-    told = {finding.check for finding in evidence.findings}
-    for check, advice in _HEALTH_ADVICE.items():
-        if (key := f"health/{check}") in evidence.series and check not in told:
-            marks = evidence.series[key]
-            if steps := marks.steps[marks.values == 1].tolist():
-                text = f"HealthGuard set {key} at {name_steps(steps)}."
-                yield Verdict("fault", f"{check} at step {steps[0]}", text, advice, steps, key)
+    for key, (check, advice) in marks.items():
+        series = evidence.series[key]
+        steps = series.steps[series.values == 1].tolist()
+        if steps and all(each.check != check for each in told):
+            text = f"A guard set {key} at {name_steps(steps)}."
+            yield Verdict("fault", f"{check} at step {steps[0]}", text, advice, steps, key)

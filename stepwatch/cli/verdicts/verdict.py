@@ -36,6 +36,13 @@ class Finding(NamedTuple):
     message: str
 
 
+class GuardRecord(NamedTuple):
+    """What `stepwatch run` keeps of its guards. `unchecked` has HealthGuard's reasons, by check."""
+
+    findings: list[Finding]
+    unchecked: dict[str, str]
+
+
 @dataclass
 class Judgement:
     """All that the checks say of one log.

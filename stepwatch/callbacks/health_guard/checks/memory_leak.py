@@ -16,17 +16,13 @@ from stepwatch.compat.autograd import BACKWARD_ENTRY, nodes_behind
 from stepwatch.compat.ops import compiled_only_inline, never_a_frame
 from stepwatch.compat.patches import wrap_method
 from stepwatch.compat.trees import tensors_in
+from stepwatch.curves.memory import LEAST_IN_PROCESS, LEAST_ON_DEVICE, MUCH, MUCH_AT_END, Growth
 from stepwatch.distributed.devices import accelerator_of
 
-_MIB = 2**20
 _GRAPHS = 14  # Alive at once. A loop may rightly keep those of the last few steps.
 _NODES = 64  # Those nearest to the loss, which include the outputs'.
 _YOUNG, _YOUNG_EVERY = 64, 4  # A run's first steps are read more often, for short jobs.
-_READINGS = 8  # In a row, each above the last.
-# Bytes a step. A list of floats, of detached scalars or of logged rows takes less.
-_LEAST_ON_DEVICE, _LEAST_IN_PROCESS = _MIB // 64, _MIB // 2
 _CACHED = 256  # Times a batch's bytes: what a dataset's cache may take in its first epoch.
-_MUCH, _MUCH_AT_END = 1024 * _MIB, 64 * _MIB
 _SAID = {
     "graphs": "The autograd graph of each step since step {since:.0f} is still alive{where}, so "
     "memory grows with every step. Keep loss.item() or outputs.detach() where you add up or "
@@ -50,8 +46,7 @@ class MemoryLeak(Check):
         self._tags: list[tuple[int, weakref.ref[_Tag]]] = []  # With their steps.
         self._follows_graphs, self._acts, self._batch_size = True, False, 0
         self._first_epoch: int | None = None
-        self._rise: list[tuple[int, int]] = []  # Its first and its last step, with their bytes.
-        self._readings, self._paused = 0, False
+        self._growth = Growth()
         wrap_method(self.state.cleanup, torch.autograd, BACKWARD_ENTRY, self._run_backward)
 
     def on_epoch_start(self) -> None:
@@ -86,7 +81,7 @@ class MemoryLeak(Check):
             self._tags = []
 
     def on_train_end(self) -> None:
-        self._weigh_rise(_MUCH_AT_END)
+        self._weigh_rise(MUCH_AT_END)
 
     def judge(self, facts: Facts, step: int) -> Iterator[Verdict]:
         self.unchecked = None
@@ -107,23 +102,15 @@ class MemoryLeak(Check):
             return
         size = sum(each.numel() * each.element_size() for each in tensors_in(state.batch))
         is_longer, self._batch_size = size > self._batch_size, max(size, self._batch_size)
-        least = _LEAST_IN_PROCESS if self._device is None else _LEAST_ON_DEVICE
+        least = LEAST_IN_PROCESS if self._device is None else LEAST_ON_DEVICE
         if is_dataset and self._device is None and state.epoch == self._first_epoch:
             least = max(least, _CACHED * size)
-        last_step, last = self._rise[-1] if self._rise else (step, used + 1)
-        is_flat = used - last < least * (step - last_step)
-        # The system's allocator may serve one stretch from what it has kept.
-        pauses, self._paused = is_flat and self._readings > 0 and not self._paused, is_flat
-        if is_longer or (is_flat and not pauses):
-            self._rise, self._readings = [], -1
-        elif pauses:
-            return
-        self._rise[1:], self._readings = [(step, used)], self._readings + 1
-        self._weigh_rise(_MUCH)
+        self._growth.add(step, used, least, is_excused=is_longer)
+        self._weigh_rise(MUCH)
 
     def _weigh_rise(self, much: int) -> None:
-        if self._readings >= _READINGS and (grown := self._rise[-1][1] - self._rise[0][1]) >= much:
-            self._accuse("bytes", self._rise[0][0], grown / _MIB)
+        if leak := self._growth.leak(much):
+            self._accuse("bytes", *leak)
 
     def _accuse(self, cause: str, since: int, size: float = 0) -> None:
         self.note(cause, [since, size], merge="max")

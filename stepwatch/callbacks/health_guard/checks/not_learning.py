@@ -7,17 +7,14 @@ from typing import Any
 from stepwatch.callbacks.health_guard.check import EARLY_STEPS, Check, Verdict
 from stepwatch.callbacks.health_guard.evidence import Facts
 from stepwatch.callbacks.health_guard.loops import is_acting, reads_dataset
-from stepwatch.callbacks.health_guard.loss_curve import LossCurve
 from stepwatch.callbacks.non_finite_guard import NonFiniteGuard
 from stepwatch.core.progress import DIVISOR, TOTAL
+from stepwatch.curves.loss import TOO_FAST, LossCurve
 
 _LOST, _LOST_AT_END = 8, 3  # Steps in a row with no finite loss.
-_TOO_FAST = "Lower the learning rate, warm it up or clip the gradients"
 
 
 class NotLearning(Check):
-    """Asks far more of a loop that may make its own data, whose loss can rightly grow."""
-
     name = "not_learning"
     unchecked: str | None = "The run was too short, or gave no loss."
 
@@ -71,7 +68,7 @@ class NotLearning(Check):
         if self._lost >= steps and not self._is_guarded:
             yield Verdict(
                 "loss",
-                f"The loss has been NaN or infinite since step {self._lost_since}. {_TOO_FAST}, "
+                f"The loss has been NaN or infinite since step {self._lost_since}. {TOO_FAST}, "
                 "and look for a log or a division of 0. sw.NonFiniteGuard tells where it began.",
             )
 
@@ -84,38 +81,5 @@ class NotLearning(Check):
         if curve.count < EARLY_STEPS:
             return
         self.unchecked = None
-        # A run that goes on without its first losses begins low, at no level to compare with.
-        is_plain = "dataset" in self._signs and self._first == 1
-        if curve.sign > 0 and curve.has_blown_up(at_end=at_end):
-            is_early = curve.leap < self._first + EARLY_STEPS and curve.peak > 10
-            if is_plain or (is_early and "acts" not in self._signs) or self._is_vast(curve.peak):
-                yield Verdict(
-                    "loss",
-                    f"The loss began at {curve.began:.3g}, blew up at step {curve.leap} to as much "
-                    f"as {curve.peak:.3g}, and is still at {curve.level:.3g}. {_TOO_FAST}.",
-                )
-        elif (at_end or curve.count % 4 == 0) and self._has_climbed(is_plain, at_end):
-            yield Verdict(
-                "loss",
-                f"The loss has run away ever faster since step {self._first}, from "
-                f"{curve.sign * curve.first:.3g} to {curve.sign * curve.latest:.3g}. Check its "
-                "sign, the update's and maximize=, or else lower the learning rate.",
-            )
-
-    def _has_climbed(self, is_plain: bool, at_end: bool) -> bool:
-        curve = self._curve
-        if at_end and self._is_vast(curve.latest / 1000):
-            return True
-        if (level := curve.level) <= curve.began:
-            return False
-        if self._is_vast(level):
-            return curve.has_climbed(1, math.inf)
-        if curve.sign < 0:  # A reward is rightly maximized, but has a bound.
-            is_large = level > (30 if is_plain else 100) and "acts" not in self._signs
-            return is_large and curve.has_climbed(30, 0.2)
-        if is_plain:
-            return curve.has_climbed(1.3 if at_end else 30, 0.4)
-        return at_end and "acts" not in self._signs and curve.has_climbed(30, 0.2)
-
-    def _is_vast(self, loss: float) -> bool:
-        return loss > 1000 * max(self._curve.first, 1)
+        if trouble := curve.trouble(self._first, self._signs, at_end=at_end):
+            yield Verdict("loss", f"{trouble.evidence} {trouble.advice}")

@@ -1,16 +1,29 @@
 """The shapes of a loss that has gone wrong, as against one that spikes or is reweighted."""
 
+import math
 from collections import deque
-from typing import Any
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwatch.callbacks.spike_guard.curves import SHORTEST_SPAN, is_recovering, median
+from stepwatch.curves.instability import SHORTEST_SPAN, is_recovering, median
 
+TOO_FAST = "Lower the learning rate, warm it up or clip the gradients"
+
+_EARLY = 16  # Steps.
 _OPENING, _RECENT, _OUTLINE = 5, 48, 128
 _HIGH, _LEAP = 3.0, 10.0  # Times the level at which it began.
 _LASTING = 5  # High values, for a leap to be more than a few bad batches.
 _PATIENCE, _STRETCHES = 14, 4
+
+
+class Trouble(NamedTuple):
+    """What has happened since `step`, and what to do about it."""
+
+    step: int
+    evidence: str
+    advice: str
 
 
 class LossCurve:
@@ -59,7 +72,49 @@ class LossCurve:
             self._outline, self._stride = self._outline[::2], 2 * self._stride
         self.count += 1
 
-    def has_blown_up(self, *, at_end: bool) -> bool:
+    def trouble(self, first_step: int, signs: Container[str], *, at_end: bool) -> Trouble | None:
+        """Asks far more of a loop that may make its own data, whose loss can rightly grow.
+
+        Args:
+            signs: Has `"dataset"` if the loop reads one, and `"acts"` if it acts in an environment.
+        """
+        # A run that goes on without its first losses begins low, at no level to compare with.
+        is_plain, acts = "dataset" in signs and first_step == 1, "acts" in signs
+        if self.sign > 0 and self._has_blown_up(at_end=at_end):
+            is_early = self.leap < first_step + _EARLY and self.peak > 10
+            if is_plain or (is_early and not acts) or self.is_vast(self.peak):
+                return Trouble(
+                    self.leap,
+                    f"The loss began at {self.began:.3g}, blew up at step {self.leap} to as much "
+                    f"as {self.peak:.3g}, and is still at {self.level:.3g}.",
+                    f"{TOO_FAST}.",
+                )
+        elif (at_end or self.count % 4 == 0) and self._runs_away(is_plain, acts, at_end):
+            return Trouble(
+                first_step,
+                f"The loss has run away ever faster since step {first_step}, from "
+                f"{self.sign * self.first:.3g} to {self.sign * self.latest:.3g}.",
+                "Check its sign, the update's and maximize=, or else lower the learning rate.",
+            )
+        return None
+
+    def is_vast(self, loss: float) -> bool:
+        return loss > 1000 * max(self.first, 1)
+
+    def _runs_away(self, is_plain: bool, acts: bool, at_end: bool) -> bool:
+        if at_end and self.is_vast(self.latest / 1000):
+            return True
+        if (level := self.level) <= self.began:
+            return False
+        if self.is_vast(level):
+            return self._has_climbed(1, math.inf)
+        if self.sign < 0:  # A reward is rightly maximized, but has a bound.
+            return level > (30 if is_plain else 100) and not acts and self._has_climbed(30, 0.2)
+        if is_plain:
+            return self._has_climbed(1.3 if at_end else 30, 0.4)
+        return at_end and not acts and self._has_climbed(30, 0.2)
+
+    def _has_blown_up(self, *, at_end: bool) -> bool:
         """Whether it has leapt, and has settled no lower than it began."""
         if not self.leap or self._highs < _LASTING or self._since_leap < _PATIENCE:
             return False
@@ -72,7 +127,7 @@ class LossCurve:
             return False
         return at_end or not is_recovering(recent, 0.0)
 
-    def has_climbed(self, factor: float, scatter: float) -> bool:
+    def _has_climbed(self, factor: float, scatter: float) -> bool:
         """Whether it has risen by `factor` from the very start, ever faster, and without a dip.
 
         A term whose weight is annealed, or a task that gets harder, is resisted by the training.

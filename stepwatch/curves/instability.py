@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+WINDOW, SIGMAS, PATIENCE, TOLERANCE = 1000, 7.0, 100, 0.2
 SHORTEST_SPAN = 10
+FEWEST_FOR_A_SPIKE = 20
 
-_FEWEST_FOR_A_SPIKE = 20
 _ROUNDING = 1e-6  # Of a flat curve, whose standard deviation says nothing.
 _NOISE_WIDTHS, _DIP_WIDTHS = 4.0, 2.0
 _LEAST_SHARE_OF_FALL, _MOST_SHARE_OF_FALL = 0.01, 0.1
@@ -31,13 +32,8 @@ class Spikes:
 
     def add(self, value: float) -> bool:
         """Take the next finite value, and say whether it is a spike."""
-        spike = False
-        if len(self._preceding) >= min(_FEWEST_FOR_A_SPIKE, self._preceding.maxlen or 0):
-            values = _array(self._preceding)
-            unit = float(np.abs(values).max()) or 1.0  # Squares must neither overflow nor vanish.
-            values /= unit
-            distance = abs(value / unit - float(values.mean()))
-            spike = distance > _ROUNDING and distance >= self._sigmas * float(values.std())
+        is_ready = len(self._preceding) >= min(FEWEST_FOR_A_SPIKE, self._preceding.maxlen or 0)
+        spike = is_ready and _stands_out(value, _array(self._preceding), self._sigmas)
         self._preceding.append(value)
         self.count += 1
         self.spikes += spike
@@ -50,6 +46,30 @@ class Spikes:
         self._preceding.clear()
         self._preceding.extend(state["preceding"])
         self.count, self.spikes = state["count"], state["spikes"]
+
+
+def find_spikes(values: np.ndarray) -> list[int]:
+    """The places in a whole finite series at which `Spikes` with the defaults finds one."""
+    block, found = WINDOW // 10, []
+    for start in range(0, len(values), block):
+        suspects = np.arange(max(start, FEWEST_FOR_A_SPIKE), min(start + block, len(values)))
+        if start >= WINDOW:
+            # The block's windows share nine tenths of their values, which bounds their spread.
+            shared = values[start + block - WINDOW : start]
+            unit = float(np.abs(shared).max()) or 1.0
+            distances = np.abs(values[suspects] / unit - (shared / unit).mean())
+            suspects = suspects[distances > 0.9 * SIGMAS * (shared / unit).std()]
+        for index in suspects.tolist():
+            if _stands_out(float(values[index]), values[max(0, index - WINDOW) : index], SIGMAS):
+                found.append(index)
+    return found
+
+
+def _stands_out(value: float, preceding: np.ndarray, sigmas: float) -> bool:
+    unit = float(np.abs(preceding).max()) or 1.0  # Squares must neither overflow nor vanish.
+    preceding = preceding / unit
+    distance = abs(value / unit - float(preceding.mean()))
+    return distance > _ROUNDING and distance >= sigmas * float(preceding.std())
 
 
 class Rise(NamedTuple):
@@ -78,7 +98,8 @@ class Divergence:
         self._values: deque[float] = deque(maxlen=max(window, patience) + patience)
         self._opening: list[float] = []
 
-    def add(self, value: float) -> Rise | None:
+    def take(self, value: float) -> None:
+        """Take the next value without judging it."""
         if value != 0 and math.isfinite(value) and self._opening and not any(self._opening):
             # Leading zeros, as in a warm-up, are no level to return to: the series begins here.
             self._values.clear()
@@ -86,6 +107,9 @@ class Divergence:
         self._values.append(value if math.isfinite(value) else math.inf)
         if len(self._opening) < self._patience and math.isfinite(value):
             self._opening.append(value)
+
+    def add(self, value: float) -> Rise | None:
+        self.take(value)
         # A young run is judged on fewer values, and so has to rise further.
         young = len(self._values) < (self._values.maxlen or 0)
         span = min(max(len(self._values) // 4, SHORTEST_SPAN), self._patience)
@@ -107,6 +131,12 @@ class Divergence:
         rises = (self._rise(span, math.sqrt(self._patience / span)) for span in reversed(spans))
         lasting = (rise for rise in rises if rise and not self._is_falling_back(rise))
         return next(lasting, None) or self._rise_from_first(SHORTEST_SPAN)
+
+    def is_back_at(self, best: float, span: int) -> bool:
+        """Whether the last `span` values have come down to the level that a rise began from."""
+        rise = float(median(_array(self._values)[-span:])) - best
+        fall = float(median(_array(self._opening))) - best
+        return rise <= max(self._tolerance * abs(best), _wobble(best, fall, 1.0))
 
     def state_dict(self) -> dict[str, Any]:
         # As text, because some hosts keep their state in JSON, which has no infinity.
@@ -140,7 +170,7 @@ class Divergence:
         start = self._opening[:SHORTEST_SPAN]
         if min(start) < 0 < max(start) and _is_wandering(floor, best, earlier, caution):
             return None
-        noise = _noise(earlier, lag=min(span, len(earlier) // 4))
+        noise = noise_of(earlier, lag=min(span, len(earlier) // 4))
         level, first = float(median(recent)), float(median(_array(start)))
         margin = max(self._tolerance * abs(first), _DIP_WIDTHS * noise)
         # A level that was held for a whole span is no passing dip, however slight.
@@ -205,7 +235,7 @@ def median(values: np.ndarray) -> Any:
     return np.sort(values)[..., values.shape[-1] // 2]
 
 
-def _noise(values: np.ndarray, lag: int) -> float:
+def noise_of(values: np.ndarray, lag: int) -> float:
     """Estimate a standard deviation that ignores a steady trend and rare outliers."""
     low, high = np.quantile(values[lag:] - values[:-lag], [0.1, 0.9])
     return float(high - low) / (2.563 * math.sqrt(2))  # Exact for independent normal values.

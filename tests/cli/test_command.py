@@ -51,6 +51,10 @@ def test_report_needs_no_torch(python):
     assert python("-c", WITHOUT, "torch", "report", "a.jsonl").stdout == "Wrote report.html\n"
 
 
+def test_check_needs_neither_torch_nor_an_extra(python):
+    assert "No trouble" in python("-c", WITHOUT, "torch,plotly,jinja2", "check", "a.jsonl").stdout
+
+
 def test_report_names_its_extra(python):
     result = python("-c", WITHOUT, "plotly", "report", "a.jsonl")
     assert result.returncode == 2

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepwatch.cli.keys import gradient_norm_key, loss_key, spiking_key
+from stepwatch.cli.keys import gradient_norm_key, loss_key, spiking_key, tells_of_a_game
 from stepwatch.cli.series import Series
 from stepwatch.cli.text import plural
 from stepwatch.cli.verdicts.verdict import CannotCheck, GuardRecord
@@ -39,6 +39,14 @@ class Evidence:
             return []
         steps, values = self.series[key].finite()
         return steps[np.diff(np.maximum.accumulate(np.append(0, values))) > 0].tolist()
+
+    @cached_property
+    def why_loss_need_not_fall(self) -> str | None:
+        said = self.record.unchecked.get("not_learning", "") if self.record else ""
+        if said.endswith("take turns."):
+            return "optimizers take turns, so the loss need not fall"
+        key = next(filter(tells_of_a_game, self.series), None)
+        return key and f"{key} tells of a GAN or of rewards, so the loss need not fall"
 
     @cached_property
     def spikes(self) -> dict[str, np.ndarray]:

@@ -121,7 +121,7 @@ def _exploded(evidence: Evidence, key: str | None, stretch: _Stretch, where: str
 def _usual(values: np.ndarray) -> float:
     """A norm often starts high. One that has converged to almost 0 may wobble by decades."""
     first = opening(values)
-    return min(first, max(level(values[: len(values) // 2 + 1]), first / _LARGE))
+    return first and min(first, max(level(values[: len(values) // 2 + 1]), first / _LARGE))
 
 
 def _explosion(norm: Series) -> _Stretch | None:
@@ -157,8 +157,8 @@ def _stretch(series: Series, start: int, end: int, bound: float) -> _Stretch:
 def _floor(evidence: Evidence) -> float:
     """At or under this, a gradient has vanished."""
     keys = [evidence.norm_key] if evidence.norm_key else _layer_keys(evidence)
-    norms = (evidence.series[key].finite().values for key in keys)
-    return max(_NOTHING, _SHARE * max((_usual(each) for each in norms if len(each)), default=0))
+    norms = (_usual(evidence.series[key].finite().values) for key in keys)
+    return max(_NOTHING, _SHARE * max(norms, default=0))
 
 
 def _has_converged(evidence: Evidence) -> bool:

@@ -49,7 +49,8 @@ def spikes(evidence: Evidence) -> Iterator[Verdict]:
             if len(places):
                 values = series.values[places]
                 text += f" The {'highest' if places[1:].size else 'value'} is {values.max():.4g}."
-            if key == evidence.loss_key and (since := _stays_up_since(series, places)):
+            should_fall = key == evidence.loss_key and not evidence.why_loss_need_not_fall
+            if should_fall and (since := _stays_up_since(series, places)):
                 text += f" It stays up from step {since} on, and ends at {series.values[-1]:.4g}."
         yield Verdict(
             "warning" if since else "note",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.cli.keys import is_evaluation_loss, is_learning_rate, tells_of_a_game
+from stepwatch.cli.keys import is_evaluation_loss, is_learning_rate
 from stepwatch.cli.series import Series
 from stepwatch.cli.text import natural_order
 from stepwatch.cli.verdicts.evidence import Evidence, count_at_end, is_converged, level, opening
@@ -45,7 +45,7 @@ class _Episode(NamedTuple):
 def divergence(evidence: Evidence) -> Iterator[Verdict]:
     """SpikeGuard would stop the run at a rise, but a log may go on to show a recovery."""
     key, loss = evidence.loss_key, evidence.finite(evidence.loss_key, "training loss", 2)
-    excuse = _why_it_need_not_fall(evidence)
+    excuse = evidence.why_loss_need_not_fall
     episodes = [] if excuse else list(_episodes(loss))
     lasting = episodes.pop() if episodes and episodes[-1].over is None else None
     matters = not is_converged(loss.values)
@@ -127,8 +127,9 @@ def _blow_up(key: str | None, loss: Series, *, only_vast: bool) -> Verdict | Non
         curve.add(value, step)
     if not curve.count:
         return None
+    first = max(1, int(steps[0]))
     is_judged = not (only_vast or curve.has_both_signs) and curve.count >= SHORTEST_SPAN
-    if is_judged and (trouble := curve.trouble(int(steps[0]), (), at_end=True)):
+    if is_judged and (trouble := curve.trouble(first, ["dataset"], at_end=True)):
         title = f"{key} diverges from step {trouble.step}"
         return Verdict("fault", title, trouble.evidence, trouble.advice, [trouble.step], key)
     start = len(values) - count_at_end(curve.is_vast(np.abs(values)))
@@ -145,14 +146,6 @@ def _blow_up(key: str | None, loss: Series, *, only_vast: bool) -> Verdict | Non
     return None
 
 
-def _why_it_need_not_fall(evidence: Evidence) -> str | None:
-    said = evidence.record.unchecked.get("not_learning", "") if evidence.record else ""
-    if said.endswith("take turns."):
-        return "optimizers take turns, so the loss need not fall"
-    key = next(filter(tells_of_a_game, evidence.series), None)
-    return key and f"{key} tells of a GAN or of reinforcement learning, whose loss need not fall"
-
-
 def never_falls(evidence: Evidence) -> Iterator[Verdict]:
     key = evidence.loss_key
     steps, values = evidence.finite(key, "training loss", _FEWEST_FOR_A_TREND)
@@ -160,7 +153,7 @@ def never_falls(evidence: Evidence) -> Iterator[Verdict]:
     falls = _ever_falls(values)
     if falls or any(len(each) >= _FEWEST_EVALUATIONS and _ever_falls(each) for each in evaluations):
         return
-    if excuse := _why_it_need_not_fall(evidence):
+    if excuse := evidence.why_loss_need_not_fall:
         raise CannotCheck(excuse)
     if values.min() < 0 < values.max():
         raise CannotCheck(f"{key} has both signs, and need not fall")

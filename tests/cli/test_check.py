@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import os
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import stepwatch as sw
+from tests.callbacks.test_spike_guard import REAL_CURVE
 
 
 def falling(first, last):
@@ -58,9 +58,9 @@ def test_a_real_run(stepwatch, options, said):
     assert code == int("FAULT" in said)
 
 
-@pytest.mark.skipif("NANOGPT_LOSS" not in os.environ, reason="needs a CSV of nanoGPT's loss")
+@pytest.mark.skipif(not REAL_CURVE.exists(), reason="needs a CSV of nanoGPT's loss")
 def test_a_healthy_gpt_has_only_its_three_spikes(stepwatch, write_log):
-    with open(os.environ["NANOGPT_LOSS"]) as file:
+    with REAL_CURVE.open() as file:
         rows = [{key: float(text) for key, text in row.items()} for row in csv.DictReader(file)]
     code, out, _ = stepwatch("check", write_log("run.jsonl", rows))
     assert code == 0

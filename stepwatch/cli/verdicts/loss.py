@@ -52,6 +52,8 @@ def divergence(evidence: Evidence) -> Iterator[Verdict]:
     verdict = _lasting_rise(key, loss, lasting) if lasting and matters else None
     if verdict is None or verdict.severity != "fault":
         verdict = _blow_up(key, loss, only_vast=bool(excuse)) or verdict
+    if verdict is None and not excuse and matters:
+        verdict = _relapse(key, loss)
     if verdict:
         yield verdict
     elif excuse:
@@ -144,6 +146,29 @@ def _blow_up(key: str | None, loss: Series, *, only_vast: bool) -> Verdict | Non
             key,
         )
     return None
+
+
+def _relapse(key: str | None, loss: Series) -> Verdict | None:
+    """A young run that has lost all it had learned. SpikeGuard takes its steep fall for noise."""
+    steps, values = loss
+    size = max(SHORTEST_SPAN, len(values) // 20)
+    if len(values) < 4 * size or values.min() <= 0:
+        return None
+    began, recent = values[: SHORTEST_SPAN // 2].max(), values[-2 * size :]
+    parts = values[: len(values) // size * size].reshape(-1, size)
+    best = float(np.quantile(parts, 0.8, axis=1).min())
+    if best > began / 2 or np.quantile(recent, 0.2) < 0.9 * began:
+        return None
+    start = int(steps[_start_of_rise(values, best)])
+    return Verdict(
+        "fault",
+        f"{key} diverges from step {start}",
+        f"It fell from {began:.4g} to under {best:.4g}, and is back around {level(recent):.4g} at "
+        f"step {steps[-1]}.",
+        _GO_BACK,
+        [start],
+        key,
+    )
 
 
 def never_falls(evidence: Evidence) -> Iterator[Verdict]:

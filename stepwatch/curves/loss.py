@@ -54,6 +54,11 @@ class LossCurve:
     def level(self) -> float:
         return float(median(np.array(self._recent)[-SHORTEST_SPAN:]))
 
+    @property
+    def vast(self) -> float:
+        """Above this, a loss has gone wrong in any kind of training."""
+        return 1000 * max(self.first, 1)
+
     def add(self, value: float, step: int) -> None:
         """Take the next finite value. Leading zeros, as in a warm-up, are no level."""
         if not (value or self.count):
@@ -82,7 +87,7 @@ class LossCurve:
         is_plain, acts = "dataset" in signs and first_step == 1, "acts" in signs
         if self.sign > 0 and self._has_blown_up(at_end=at_end):
             is_early = self.leap < first_step + _EARLY and self.peak > 10
-            if is_plain or (is_early and not acts) or self.is_vast(self.peak):
+            if is_plain or (is_early and not acts) or self.peak > self.vast:
                 return Trouble(
                     self.leap,
                     f"The loss began at {self.began:.3g}, blew up at step {self.leap} to as much "
@@ -98,15 +103,12 @@ class LossCurve:
             )
         return None
 
-    def is_vast(self, loss: float) -> bool:
-        return loss > 1000 * max(self.first, 1)
-
     def _runs_away(self, is_plain: bool, acts: bool, at_end: bool) -> bool:
-        if at_end and self.is_vast(self.latest / 1000):
+        if at_end and self.latest / 1000 > self.vast:
             return True
         if (level := self.level) <= self.began:
             return False
-        if self.is_vast(level):
+        if level > self.vast:
             return self._has_climbed(1, math.inf)
         if self.sign < 0:  # A reward is rightly maximized, but has a bound.
             return level > (30 if is_plain else 100) and not acts and self._has_climbed(30, 0.2)

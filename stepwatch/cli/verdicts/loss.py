@@ -134,7 +134,7 @@ def _blow_up(key: str | None, loss: Series, *, only_vast: bool) -> Verdict | Non
     if is_judged and (trouble := curve.trouble(first, ["dataset"], at_end=True)):
         title = f"{key} diverges from step {trouble.step}"
         return Verdict("fault", title, trouble.evidence, trouble.advice, [trouble.step], key)
-    start = len(values) - count_at_end(curve.is_vast(np.abs(values)))
+    start = len(values) - count_at_end(np.abs(values) > curve.vast)
     # The first value may be low by chance, and one bad batch may be the last.
     if 0 < start < len(values) and abs(values[-1]) > 1000 * level(np.abs(values[:start])):
         return Verdict(

@@ -41,11 +41,12 @@ def nonfinite(evidence: Evidence) -> Iterator[Verdict]:
             continue
         # Steps that were skipped are told of apart, unless the run no longer takes any.
         last = steps[len(steps) - count_at_end(is_bad) :]
-        stuck = last if len(last) > 2 and last[-1] - last[0] >= _MOST_OVERFLOWS_IN_A_ROW else []
+        is_stuck = len(last) > 2 and last[-1] - last[0] >= _MOST_OVERFLOWS_IN_A_ROW
+        stuck = last if is_stuck else last[:0]
         at = np.setdiff1d(steps[is_bad], skipped + overflows if is_gradient(key) else skipped)
         if is_gradient(key) and len(harmless := np.setdiff1d(_harmless(evidence, at), stuck)):
             skips[key], at = harmless, np.setdiff1d(at, harmless)
-        if len(at := np.union1d(at, stuck).astype(np.int64)):
+        if len(at := np.union1d(at, stuck)):
             groups[_judge(evidence, key, at, lasts=at[-1] == steps[-1])].append(key)
     yield from _verdicts(groups)
     if skips:

@@ -152,7 +152,7 @@ def _relapse(key: str | None, loss: Series) -> Verdict | None:
     """A young run that has lost all it had learned. SpikeGuard takes its steep fall for noise."""
     steps, values = loss
     size = max(SHORTEST_SPAN, len(values) // 20)
-    if len(values) < 4 * size or values.min() <= 0:
+    if len(values) < 4 * size or values.min() <= 0 or _lacks_start(steps):
         return None
     began, recent = values[: SHORTEST_SPAN // 2].max(), values[-2 * size :]
     parts = values[: len(values) // size * size].reshape(-1, size)
@@ -184,7 +184,7 @@ def never_falls(evidence: Evidence) -> Iterator[Verdict]:
         raise CannotCheck(f"{key} has both signs, and need not fall")
     if steps[-1] - steps[0] + 1 < _FEWEST_STEPS:
         raise CannotCheck(f"it takes {_FEWEST_STEPS} steps")
-    if steps[0] > steps[-1] / 10:
+    if _lacks_start(steps):
         raise CannotCheck("the log lacks the start of the run")
     rates = [evidence.series[k].finite().values for k in evidence.series if is_learning_rate(k)]
     if any(len(each) > 1 and each[-1] > each[:-1].max() for each in rates):
@@ -209,6 +209,10 @@ def never_falls(evidence: Evidence) -> Iterator[Verdict]:
         [int(steps[0]), int(steps[-1])],
         key,
     )
+
+
+def _lacks_start(steps: np.ndarray) -> bool:
+    return bool(steps[0] > steps[-1] / 10)
 
 
 def _ever_falls(values: np.ndarray) -> bool | None:
@@ -248,8 +252,10 @@ def overfitting(evidence: Evidence) -> Iterator[Verdict]:
             _NOISE_WIDTHS * noise,
         )
         before, after = _level_near(loss, steps[best]), _level_near(loss, steps[-1])
-        has_risen = values[-max(2, len(values) // 10) :].min() > lowest + margin
-        if has_risen and after < before - _LEAST_FALL * abs(before):
+        rise = values[-max(2, len(values) // 10) :].min() - lowest
+        # A slight rise beside a slight fall may be the learning rate's doing.
+        least_fall = _LEAST_FALL if rise > TOLERANCE * abs(lowest) else _PLAIN_FALL
+        if rise > margin and after < before - least_fall * abs(before):
             yield Verdict(
                 "fault",
                 f"{key} rises while {evidence.loss_key} falls",

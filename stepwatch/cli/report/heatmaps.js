@@ -3,7 +3,7 @@
 const MOST_LAYER_LABELS = 64;
 const MOST_CELLS = 40000;
 const FEWEST_COLUMNS = 120;
-const FEWEST_COLUMNS_OF_THINNED = 20;
+const FEWEST_COLUMNS_OF_THINNED = 12;
 const [NOT_LOGGED, THINNED_OUT] = [-1, -2];
 
 function extremesOf(chart) {
@@ -89,7 +89,7 @@ function columnsFor(lines, range, width) {
   const span = Math.max(1, Math.floor(range[1]) - first + 1);
   let size = Math.ceil(span / Math.max(FEWEST_COLUMNS, Math.min((width - 220) / 2, MOST_CELLS / lines.length)));
   // Cells that each hold a kept value, for as long as that leaves a picture.
-  const kept = Math.max(...lines.map(({ stride, every }) => (stride > 1 ? stride * every : 1)));
+  const kept = Math.max(...lines.map(({ stride, every }) => (stride > 1 ? 2 * stride * every : 1)));
   const whole = lines.every((line) => {
     const [start, end] = indicesIn(line, range);
     return line.stride === 1 || (end - start) * line.every > span / 2;
@@ -128,6 +128,7 @@ function heatmapFigure(chart, siblings, range, width, theme) {
   else if (every > 1) legend.push({ text: `logged every ${inFull(every)} steps` });
 
   const skip = Math.ceil(lines.length / MOST_LAYER_LABELS);
+  if (skip > 1) legend.push({ text: `one layer in ${skip} is labelled` });
   const labelled = lines.map((_, y) => y).filter((y) => y % skip === 0);
   const yaxis = {
     title: { text: "layer", standoff: 6 },

@@ -77,7 +77,7 @@ function lineTrace(chart, { line, finite, start, end }, width) {
 function trendTrace(chart, { line, start, end }, range) {
   if (chart.ranks || line.stride > 1 || end - start < FEWEST_POINTS_WITH_TREND) return null;
   const [x, y] = [[], []];
-  forEachPart(line, range, TREND_POINTS, (from, to) => {
+  forEachPart(line, range, Math.min(TREND_POINTS, Math.round((end - start) / 9)), (from, to) => {
     const broken = line.pieces[Math.max(from - 1, 0)] !== line.pieces[to - 1];
     x.push((line.steps[from] + line.steps[to - 1]) / 2);
     y.push(broken ? null : roughMedian(line.values.subarray(from, to)) / chart.unit);
@@ -88,15 +88,16 @@ function trendTrace(chart, { line, start, end }, range) {
 
 function valueAxis(chart, values, theme) {
   const [low, high] = [smallest(values, (value) => value), smallest(values, (value) => -value)];
-  const positive = low > 0;
+  const [positive, size] = [low > 0, Math.max(high, -low)];
   const log = positive && (chart.log ?? high > LOG_SCALE_RATIO * roughMedian(values));
-  const counts = !log && values.every(Number.isInteger) && Math.max(high, -low) < 1e15;
+  const counts = !log && values.every(Number.isInteger) && size < 1e15;
   const yaxis = {
     title: { text: plain(chart.axis) + (log ? ", log scale" : ""), standoff: 6 },
     type: log ? "log" : "linear",
-    autorange: true,
+    // Around a lone value, plotly would leave a margin of 1, whatever its size.
+    ...(low === high && low && !log && !counts ? { range: [low - Math.abs(low) / 10, low + Math.abs(low) / 10] } : { autorange: true }),
     gridcolor: theme.grid,
-    exponentformat: "e",
+    exponentformat: !log && size > 1 && size < 1e7 ? "none" : "e",
     minorloglabels: "complete",
     showticklabels: values.length > 0,
     tickformat: counts ? ",d" : "",

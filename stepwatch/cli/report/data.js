@@ -71,8 +71,7 @@ function roughMedian(values) {
   const skip = Math.ceil(values.length / 200);
   const some = [];
   for (let i = 0; i < values.length; i += skip) if (Number.isFinite(values[i])) some.push(values[i]);
-  const sorted = Float64Array.from(some).sort();
-  return sorted[(some.length - 1) >> 1] / 2 + sorted[some.length >> 1] / 2;
+  return Float64Array.from(some).sort()[(some.length - 1) >> 1];
 }
 
 function smallest(items, measure) {

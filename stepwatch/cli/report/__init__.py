@@ -43,7 +43,8 @@ def report(args: argparse.Namespace) -> int:
         page = render_page(runs, run_names(named_after))
     try:
         args.output.parent.mkdir(parents=True, exist_ok=True)
-        args.output.write_text(page, encoding="utf-8", errors="backslashreplace")
+        with args.output.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(page)
     except OSError as error:
         raise InputError(f"can't write {args.output}: {error.strerror}.") from error
     print(f"Wrote {args.output}")

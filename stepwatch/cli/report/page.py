@@ -1,6 +1,6 @@
 """From reviewed runs to the text of the page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib import resources
 from itertools import chain
@@ -37,7 +37,8 @@ _LEAST_ROOM = {"lead": 0.0, "small": 0.1, "grid": 0.1}
 _MOST_FOR_GRIDS = 12_000_000  # They are all unpacked at once, for their scale.
 
 
-def render_page(runs: Sequence[Review], names: Sequence[str]) -> str:
+def render_page(runs: Sequence[Review], names: Sequence[str]) -> Iterator[str]:
+    """In pieces, since one wide character would make a whole page take four times its size."""
     sections = list(arrange(runs))
     charts = [chart for section in sections for chart in section.charts]
     plotly = get_plotlyjs()
@@ -50,7 +51,7 @@ def render_page(runs: Sequence[Review], names: Sequence[str]) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
     environment.filters.update(printable=printable, prose=_prose, listed_steps=_listed_steps)
-    return environment.from_string(_asset("page.html")).render(
+    return environment.from_string(_asset("page.html")).generate(
         runs=runs,
         labels=labels,
         verdicts=sorted(verdicts, key=lambda pair: get_args(Severity).index(pair[1].severity)),

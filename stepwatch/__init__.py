@@ -15,7 +15,8 @@ else:
             return _import_module(f"stepwatch.{name}")
         if name == "__all__" or not name.startswith("_"):
             public = vars(_import_module("stepwatch._public"))
-            names = sorted(each for each in public if not each.startswith("_"))
+            # pytest adds names such as "@py_builtins" to the modules of a plugin's package.
+            names = sorted(each for each in public if each[0].isalpha())
             globals().update({each: public[each] for each in names}, __all__=names)
         if name not in globals():
             raise AttributeError(f"module 'stepwatch' has no attribute {name!r}")

@@ -69,12 +69,17 @@ def compare(args: argparse.Namespace) -> int:
     return int(differences.found)
 
 
-def find_differences(run: Log, golden: Log, args: argparse.Namespace) -> Differences:
-    """Compare two logs by the options of `add_options`."""
+def compared_keys(run: Log, golden: Log, args: argparse.Namespace) -> set[str]:
     keys = run.keys | golden.keys
     of_machine = MACHINE_KEYS + ([] if run.is_jsonl and golden.is_jsonl else HOSTS_MACHINE_KEYS)
     compared = {key for key in keys if _is_compared(key, args, of_machine)}
     _check_patterns(args, keys, compared)
+    return compared
+
+
+def find_differences(run: Log, golden: Log, args: argparse.Namespace) -> Differences:
+    """Compare two logs by the options of `add_options`."""
+    compared = compared_keys(run, golden, args)
     differences = Differences({key: _tolerance_of(key, args) for key in compared})
     total = max(run.step_count, golden.step_count)
     pairs = with_progress(pair_steps(run, golden), "comparing", lambda done: done / total)

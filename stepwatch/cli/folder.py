@@ -29,6 +29,8 @@ class RunFolder:
             raise InputError(f"can't read {path}: {error.strerror}.") from error
         if not logs and (found := search(path)):
             logs = [found]
+            if found.name == rows_name(1):  # The findings and the failure lie beside it.
+                path = found.parent
         self.logs = logs or [path / rows_name(1)]
         self.failure = path / FAILURE if (path / FAILURE).exists() else None
         self.has_record = (path / FINDINGS).exists()

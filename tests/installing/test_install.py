@@ -117,6 +117,22 @@ def test_the_plain_loop_needs_only_the_required_dependencies(source, wheel, run_
     assert "Warning" not in output
 
 
+def test_pytest_finds_the_plugin(wheel, with_only_torch, tmp_path):
+    environment = tmp_path / "environment"
+    call("cp", "-al", with_only_torch, environment)
+    install(environment, wheel)
+    install(environment, "pytest")
+    (folder := tmp_path / "project").mkdir()
+    for file in (ROOT / "examples").glob("test_training.*"):
+        shutil.copy(file, folder)
+    # pytest rewrites the package of a plugin, which adds names to its modules.
+    (folder / "test_names.py").write_text(
+        "import stepwatch\ndef test(): assert all(map(str.isidentifier, stepwatch.__all__))"
+    )
+    assert "3 passed" in call(environment / "bin" / "python", "-m", "pytest", cwd=folder)
+    shutil.rmtree(environment)
+
+
 @pytest.mark.parametrize("extra", sorted(EXTRAS.keys() - {"dev"}))
 def test_each_extra_works_on_its_own(extra, wheel, run_with):
     output = run_with(f"{wheel}[{extra}]", PROGRAMS[extra])

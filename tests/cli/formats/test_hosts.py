@@ -74,15 +74,16 @@ def logs(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("name", "more"), [("csv", {}), ("board", {"hp_metric": -1})])
-def test_lightnings_latest_version_is_read_with_its_own_steps(name, more, logs, assert_holds):
+@pytest.mark.parametrize("name", ["csv", "board"])
+def test_lightnings_latest_version_is_read_with_its_own_steps(name, logs, assert_holds):
     def rows(losses):
         steps = enumerate(as_float32(losses))
         trained = [{"step": step, "epoch": 0, "train_loss": loss} for step, loss in steps]
-        return [*trained, {"step": STEPS - 1, "val_loss": 0.75}, {"step": 0} | more]
+        return [*trained, {"step": STEPS - 1, "val_loss": 0.75}]
 
-    assert "version_1" in assert_holds(logs / name, rows(BLOWN_UP))
-    assert_holds(logs / name / "lightning_logs" / "version_0", rows(FALLING))
+    placeholder = "--ignore=hp_metric"  # Which some versions of Lightning write.
+    assert "version_1" in assert_holds(logs / name, rows(BLOWN_UP), placeholder)
+    assert_holds(logs / name / "lightning_logs" / "version_0", rows(FALLING), placeholder)
 
 
 @pytest.mark.parametrize(("place", "prefix"), [("out", ""), ("out/runs", "train/")])

@@ -24,14 +24,12 @@ class Log:
         is_jsonl: Whether it is in stepwatch's own format.
         keys: Every key in the file.
         step_count: The number of distinct steps.
-        rewinds: How often the step went back, as it does after a resume.
     """
 
     def __init__(self, path: Path, reading: Reading, database: sqlite3.Connection) -> None:
         self.path = path
         self.is_jsonl = reading.is_jsonl
         self.keys: set[str] = set()
-        self.rewinds = 0
         self._database = database
         database.execute("CREATE TABLE rows (step INTEGER, packed BLOB)")
         database.executemany("INSERT INTO rows VALUES (?, ?)", self._pack(reading.rows))
@@ -56,11 +54,8 @@ class Log:
             )
 
     def _pack(self, rows: Iterable[Row]) -> Iterator[tuple[int, bytes]]:
-        previous = 0
         for step, values in rows:
             self.keys.update(values)
-            self.rewinds += step < previous
-            previous = step
             yield step, marshal.dumps(values)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stepwatch.cli.errors import InputError
 from stepwatch.cli.formats.jsonl import read_jsonl
 from stepwatch.cli.formats.table import read_table
-from stepwatch.cli.formats.trainer_state import TRAINER_STATE, read_trainer_state
+from stepwatch.cli.formats.trainer_state import read_trainer_state
 from stepwatch.cli.lines import Row, open_bytes, read_lines
 
 # A record's length, its checksum and a time, and then the version that every writer puts first.
@@ -35,7 +35,7 @@ def open_rows(path: Path) -> Iterator[Reading]:
             return
         number, first = next((each for each in rest if each[1].strip()), (1, ""))
         start, lines = first.lstrip(), chain([(number, first)], rest)
-        if _DOCUMENT_START.match(start) or path.name == TRAINER_STATE:
+        if _DOCUMENT_START.match(start):
             text = chain(repeat("\n", number - 1), (line for _, line in lines))
             yield Reading(read_trainer_state(path, text))
         elif start[:1] in ("", "{", "[", "\0"):

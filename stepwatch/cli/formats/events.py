@@ -19,7 +19,7 @@ with needs_extra("tensorboard", "tensorboard"):
     # `EventFileLoader` wraps this reader, but takes damage for the end of the file.
     from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
     from tensorboard.util.tensor_util import make_ndarray
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 
 _LENGTH_BYTES = _CHECKSUM_BYTES = 8  # Around each record.
 _Timed = tuple[float, int, Values]

@@ -83,6 +83,8 @@ class _Reader:
                 values[value.tag] = value.simple_value
             elif value.tag in self._scalar_tags and not value.tensor.tensor_shape.dim:
                 values[value.tag] = float(make_ndarray(value.tensor))
+        if values.get("hp_metric") == -1:  # Lightning's placeholder, which nothing measured.
+            del values["hp_metric"]
         return values
 
 

@@ -29,6 +29,7 @@ class Scripted(L.LightningModule):
 
     def __init__(self, losses):
         super().__init__()
+        self.save_hyperparameters({"size": 1})
         self.weight = torch.nn.Parameter(torch.zeros(()))
         self.losses = iter(losses)
 
@@ -81,9 +82,8 @@ def test_lightnings_latest_version_is_read_with_its_own_steps(name, logs, assert
         trained = [{"step": step, "epoch": 0, "train_loss": loss} for step, loss in steps]
         return [*trained, {"step": STEPS - 1, "val_loss": 0.75}]
 
-    placeholder = "--ignore=hp_metric"  # Which some versions of Lightning write.
-    assert "version_1" in assert_holds(logs / name, rows(BLOWN_UP), placeholder)
-    assert_holds(logs / name / "lightning_logs" / "version_0", rows(FALLING), placeholder)
+    assert "version_1" in assert_holds(logs / name, rows(BLOWN_UP))
+    assert_holds(logs / name / "lightning_logs" / "version_0", rows(FALLING))
 
 
 @pytest.mark.parametrize(("place", "prefix"), [("out", ""), ("out/runs", "train/")])

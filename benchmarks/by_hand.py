@@ -1,9 +1,11 @@
 """The code that people write to watch a run themselves. It keeps tensors, and reads them later."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 
 class ByHand:
@@ -21,7 +23,7 @@ class ByHand:
 
         def hook(module: nn.Module, inputs: object, output: Tensor) -> None:
             values = output.detach()
-            self._kept.extend([torch.linalg.vector_norm(values), values.abs().max()])
+            self._kept.extend([vector_norm(values), vector_norm(values, math.inf)])
             if moments:
                 variance, mean = torch.var_mean(values, correction=0)
                 self._kept.extend([variance.sqrt(), (values - mean).pow(4).mean() / variance**2])

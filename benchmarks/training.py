@@ -38,7 +38,6 @@ class Training:
 
     def watched_step(self) -> None:
         sw.weighted_loss(*self.forward()).backward()
-        sw.gradients_ready()
         self.update()
 
     def update(self) -> None:

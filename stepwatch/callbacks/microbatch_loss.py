@@ -1,6 +1,6 @@
 """The exact loss and gradient of a step."""
 
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
@@ -113,7 +113,9 @@ class MicrobatchLoss(Callback):
         topology = state.inventory.topology if state.ranks.size > 1 else None
         self._step_loss = StepLoss(topology, state.device)
         self._steps: list[Tensor] = []  # Those whose sums the epoch's loss has yet to get.
-        self._carried: Tensor | None = None  # Of an open step: what an earlier epoch has counted.
+        # Of a step that began in an earlier epoch: its sums in this one, and the last entry.
+        self._rest: Tensor | None = None
+        self._last_entry: Tensor | None = None
 
     @early
     def on_epoch_start(self, state: State) -> None:
@@ -122,32 +124,35 @@ class MicrobatchLoss(Callback):
 
     @early
     def on_microbatch_end(self, state: State) -> None:
-        if state.phase != "train":
-            self._add_microbatch(state)
+        self._add_microbatch(state)
 
     @told_of("late_loss", "report", "discard")
     def on_progress(self, state: State, event: Event) -> None:
-        if event.name == "late_loss" and state.phase != "train":
+        if event.name == "late_loss":
             self._add_microbatch(state)
         elif event.name == "report":
             self._catch_up()
-        elif event.name == "discard" and self._carried is not None:
-            self._carried.masked_fill_(event.detail, 0.0)
+        elif event.name == "discard" and self._rest is not None:
+            self._rest = self._rest.masked_fill(event.detail, 0.0)
 
     @late
     def on_train_step_end(self, state: State) -> None:
         self._step_loss.update(sums := state.losses.ledger.copy_window())
+        if self._rest is not None:
+            self._add_microbatch(state)  # A graph may have held its end.
         if not state.progress.skipping:
             self._add_step(sums)
-        self._carried = None
+        self._rest = None
         state.log("train", self._step_loss, exact=True, finish=StepLoss.finish)
 
     @late
     def on_epoch_end(self, state: State) -> None:
         if state.phase == "train":  # It may end inside a step.
-            self._add_step(sums := state.losses.ledger.copy_window())
+            self._add_step(state.losses.window)
             self._catch_up()
-            self._carried = sums
+            self._rest = (
+                torch.zeros_like(state.losses.window) if state.progress.microbatches else None
+            )
         if state.phase != "predict":
             key = "train/epoch_loss" if state.phase == "train" else "eval/loss"
             key += "" if state.loader is None else f"/{state.loader}"
@@ -156,7 +161,7 @@ class MicrobatchLoss(Callback):
     def _add_step(self, sums: Tensor) -> None:
         # During an evaluation, the metric has other states than these.
         self._epoch = self._pass_loss.total, self._pass_loss.weight
-        self._steps.append(sums if self._carried is None else sums - self._carried)
+        self._steps.append(sums if self._rest is None else self._rest)
 
     def _catch_up(self) -> None:
         if steps := vars(self).get("_steps"):
@@ -166,13 +171,18 @@ class MicrobatchLoss(Callback):
             self._epoch[1].add_(sums[DIVISOR])
 
     def _add_microbatch(self, state: State) -> None:
-        microbatch, loss = state.progress.microbatch, self._pass_loss
-        if microbatch is not None and microbatch.entry is not None:
-            fields = microbatch.entry.unbind()
-            if not (microbatch.plain and state.phase == "eval"):
-                loss.update(fields[TOTAL], fields[DIVISOR])
-            elif size := self._batch_size(state):
-                loss.update(fields[TOTAL] * size, size)
+        progress, loss = state.progress, self._pass_loss
+        if progress.phase == "train" and self._rest is None:  # The step will add its sums.
+            return
+        if (microbatch := progress.microbatch) is None or (entry := microbatch.entry) is None:
+            return
+        if progress.phase == "train":
+            if entry is not self._last_entry and not state.graph.active:
+                self._rest, self._last_entry = entry + cast(Tensor, self._rest), entry
+        elif not (microbatch.plain and progress.phase == "eval"):
+            loss.update(entry[TOTAL], entry[DIVISOR])
+        elif size := self._batch_size(state):
+            loss.update(entry[TOTAL] * size, size)
 
     def _batch_size(self, state: State) -> int:
         current = state.progress.passes[-1]

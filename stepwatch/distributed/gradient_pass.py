@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.compat.tensors import foreach_copy_
 from stepwatch.compat.trees import local
 from stepwatch.core.capture import Capture
 from stepwatch.core.progress import Progress
@@ -100,15 +101,17 @@ class GradientPass:
             return None
         return self._read(*listing.gradients(), self._due())
 
-    def show(self, earlier: GradientSummary) -> None:
-        """Put what was set aside in place, for those parameters that still have a gradient."""
+    def show(self, earlier: GradientSummary, clipped: set[Tensor]) -> None:
+        """Put what was set aside in place for these parameters, and read the others as they are."""
         owners, values = self._listing().gradients()
-        if owners is not earlier.owners:
+        if owners is not earlier.owners or len(clipped) < len(values):
             kept = {s.parameter: r for s, r in zip(earlier.shards, earlier.rows, strict=True) if s}
             earlier = self._read(owners, values, self._due())
-            for shard, row in zip(earlier.shards, earlier.rows, strict=True):
-                if shard and shard.parameter in kept:
-                    row.copy_(kept[shard.parameter])
+            pairs = zip(earlier.shards, earlier.rows, strict=True)
+            if own := [
+                (row, kept[s.parameter]) for s, row in pairs if s and s.parameter in clipped
+            ]:
+                foreach_copy_(*zip(*own, strict=True))
         self.shown = earlier
 
     def _any_odd(self) -> bool:

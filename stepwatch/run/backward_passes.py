@@ -95,7 +95,9 @@ class BackwardPasses:
     def hear(self) -> None:
         """Inside a backward pass: tell of it, unless that has been done."""
         task = backward_id()
-        if task != self._progress.last_backward and task != -1:
+        if self.is_heard:  # Reentrant checkpointing runs passes inside the pass.
+            self._progress.last_backward = task
+        elif task != self._progress.last_backward and task != -1:
             self._tell(task)
             self._came_by_entry = self.is_heard = self._inside_entry
             if not self._inside_entry:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,14 @@ from stepwatch.run.gradients import GradientTracker, StepEvents
 _NO_LIMIT = 1e9  # From here on, a call is taken to be made only for the norm that it returns.
 
 
+class _SetAside(NamedTuple):
+    """A summary from before a clipping, and by parameter the gradients that were then clipped."""
+
+    rows: GradientSummary
+    clipped: dict[Tensor, Tensor]
+    moment: tuple[object, ...]
+
+
 @dataclass(eq=False)
 class Clipping:
     """Hears of torch's clipping functions, which hosts and their helpers call too."""
@@ -56,8 +64,7 @@ class Clipping:
         self._ranks, self._copies = self._inventory.ranks, self._scaler.unclipped
         self._shown: dict[Tensor, tuple[Tensor, int]] = {}
         # With a summary, each clipped gradient is its own entry among the copies.
-        self._summary: GradientSummary | None = None
-        self._summary_moment: tuple[object, ...] = ()
+        self._summary: _SetAside | None = None
         self._norms: list[Tensor] = []  # Those that were taken of a `weighted_loss`'s gradients.
         self._moment: tuple[int, ...] = ()  # That of the copies and the norms.
         self._inside = False  # Of one of the functions.
@@ -101,7 +108,8 @@ class Clipping:
         self._progress.summarized &= not copies
         summary, self._summary = self._summary, None
         if summary and copies:
-            self._pass.show(summary)
+            covered = {p for p, copy in copies.items() if copy is summary.clipped.get(p)}
+            self._pass.show(summary.rows, covered)
         try:
             yield
         finally:
@@ -227,15 +235,13 @@ class Clipping:
         final = len(optimizers) == 1 and not self._scaler.is_scaled(optimizers[0])
         if final and not (self._copies or self._inventory.flattened):
             due = map(self._capture.wants, self._callbacks.need_whole_gradients())
-            self._summary = None if any(due) else self._pass.set_aside()
-            self._summary_moment = self._gradients_moment()
-        if self._summary:
-            self._copies.update({p: p.grad for p in parameters if p.grad is not None})
-        else:
-            self._copy(parameters)
+            if rows := None if any(due) else self._pass.set_aside():
+                self._copies.update({p: p.grad for p in parameters if p.grad is not None})
+                self._summary = _SetAside(rows, dict(self._copies), self._gradients_moment())
+        self._copy(parameters)
 
     def _gradients_moment(self) -> tuple[object, ...]:
-        return self._progress.steps, self._progress.last_backward, self._scaler.current
+        return self._progress.steps, self._scaler.current
 
     def _copy(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
@@ -247,10 +253,11 @@ class Clipping:
     def _drop_outdated(self) -> None:
         """The tracker drops the copy of each gradient that grows, but under FSDP1 it hears none."""
         progress = self._progress
-        if self._summary and self._summary_moment != self._gradients_moment():
+        if (summary := self._summary) and summary.moment != self._gradients_moment():
             self._summary = None
-            for parameter in [p for p, kept in self._copies.items() if kept is p.grad]:
-                del self._copies[parameter]
+            for parameter, gradient in summary.clipped.items():
+                if self._copies.get(parameter) is gradient:
+                    del self._copies[parameter]
         moment = progress.steps, progress.microbatches, progress.last_backward
         if moment != self._moment:
             self._moment = moment

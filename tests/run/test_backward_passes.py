@@ -56,7 +56,7 @@ def test_each_head_is_clipped_after_its_own_pass(clipped):
 
 
 def test_clipping_hides_no_infinity_from_the_guard():
-    heads, optimizer, _, loop = two_heads(sw.NonFiniteGuard())
+    heads, optimizer, _, loop = two_heads(sw.GradientStats(), sw.NonFiniteGuard())
     with pytest.raises(sw.NonFiniteError, match=r"0\.weight"), loop:
         for _ in loop.epoch([0]):
             for head, inputs in zip(heads, (X + math.inf, X), strict=True):

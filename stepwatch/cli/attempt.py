@@ -1,10 +1,9 @@
 """A log by key, without what a later attempt has done again."""
 
 import tempfile
-from array import array
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -12,10 +11,8 @@ import numpy as np
 from stepwatch.cli.errors import InputError
 from stepwatch.cli.keys import loss_key
 from stepwatch.cli.lines import MAX_STEP, Row
-from stepwatch.cli.series import Series
-
-_VALUES_IN_MEMORY = 2**18
-_RECORD = np.dtype([("row", np.int64), ("value", np.float64)])
+from stepwatch.cli.series import StoredSeries
+from stepwatch.cli.store import RECORD, Store
 
 
 class Rewind(NamedTuple):
@@ -25,110 +22,72 @@ class Rewind(NamedTuple):
     to: int
 
 
-class Attempt(Mapping[str, Series]):
+class Attempt(Mapping[str, StoredSeries]):
     """The latest attempt's series, by key. Of two values for one step, the later counts.
 
     Where the log goes back, all that was logged before is dropped from that step on. The values
-    wait in `file`, and each lookup reads one key's, so memory holds only the series in use.
+    wait in `file`, so memory holds only the piece of a series that is in use.
 
     Attributes:
-        steps: Every step that has a row, in order.
+        span: The first and the last step that has a row, or nothing.
         rewinds: Where the log went back.
         pacing_key: Whose steps tell that: the loss, or else the key with the most values. One key
             decides, because hosts mix the rows of writers that count steps in their own ways.
     """
 
     def __init__(self, rows: Iterable[Row], file: IO[bytes]) -> None:
-        self._file = file
-        self._chunks: dict[str, list[tuple[int, int]]] = defaultdict(list)  # Offsets and sizes.
-        self._counts: Counter[str] = Counter()
-        self._row_steps = self._store(rows)
-        self.pacing_key = loss_key(self._counts) or max(
-            self._counts, key=self._counts.__getitem__, default=""
-        )
-        self.rewinds, self._is_kept = self._find_rewinds()
-        self.steps = np.unique(self._row_steps[self._is_kept])
-        self._keys = {
-            key: None
-            for key in self._counts
-            if not self.rewinds or self._is_kept[self._read(key)["row"]].any()
-        }
+        store = Store(rows, file)
+        counts = store.counts
+        self.pacing_key = loss_key(counts) or max(counts, key=counts.__getitem__, default="")
+        turns = _find_turns(store, self.pacing_key)
+        self.rewinds = list(map(Rewind, turns["step"][:, 0].tolist(), turns["step"][:, 1].tolist()))
+        # The new attempt may have logged other keys of its first step just before the pacing key.
+        self._last_rows = (turns["row"] - [0, 1]).ravel()
+        redone_from = np.append(turns["step"][:, 1:] + [0, 1], MAX_STEP + 1)
+        self._redone_from = np.minimum.accumulate(redone_from[::-1])[::-1]
+        self.span: list[int] = []
+        for records in map(self._latest, store.as_written(None)):
+            if len(steps := np.append(records["step"], np.array(self.span, np.int64))):
+                self.span = [int(steps.min()), int(steps.max())]
+        stored = {key: StoredSeries(partial(store.by_step, key, self._latest)) for key in counts}
+        self._series = {key: series for key, series in stored.items() if series.size}
 
-    def __getitem__(self, key: str) -> Series:
-        if key not in self._keys:
-            raise KeyError(key)
-        records = self._read(key)
-        if self.rewinds:
-            records = records[self._is_kept[records["row"]]]
-        series = Series(self._row_steps[records["row"]], records["value"].copy())
-        if (np.diff(series.steps) > 0).all():
-            return series
-        series = series.pick(np.argsort(series.steps, kind="stable"))
-        return series.pick(np.diff(series.steps, append=MAX_STEP + 1) > 0)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
+    def __getitem__(self, key: str) -> StoredSeries:
+        return self._series[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
+        return iter(self._series)
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._series)
 
-    def _store(self, rows: Iterable[Row]) -> np.ndarray:
-        """Rows with the same keys form a table, which spares a loop over each row's values."""
-        steps, waiting = array("q"), 0
-        tables: dict[tuple[str, ...], tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-        for step, values in rows:
-            numbers, cells = tables[tuple(values)]
-            numbers.append(len(steps))
-            cells.extend(values.values())
-            steps.append(step)
-            if (waiting := waiting + len(values) + 1) >= _VALUES_IN_MEMORY:
-                self._write(tables)
-                tables.clear()
-                waiting = 0
-        self._write(tables)
-        return np.array(steps, np.int64)
+    def _latest(self, records: np.ndarray) -> np.ndarray:
+        if not self.rewinds:
+            return records
+        redone_from = self._redone_from[self._last_rows.searchsorted(records["row"])]
+        return records[records["step"] < redone_from]
 
-    def _write(self, tables: dict[tuple[str, ...], tuple[list[int], list[float]]]) -> None:
-        parts = defaultdict(list)
-        for keys, (numbers, cells) in tables.items():
-            table = np.empty((len(keys), len(numbers)), _RECORD)
-            table["row"], table["value"] = numbers, np.reshape(cells, table.shape[::-1]).T
-            for key, column in zip(keys, table, strict=True):
-                parts[key].append(column)
-        for key, columns in parts.items():
-            records = np.concatenate(columns)
-            records = records[np.argsort(records["row"], kind="stable")]
-            self._chunks[key].append((self._file.tell(), records.nbytes))
-            self._counts[key] += len(records)
-            self._file.write(records.tobytes())
-        self._file.flush()
 
-    def _read(self, key: str) -> np.ndarray:
-        packed = bytearray()
-        for offset, size in self._chunks.get(key, ()):
-            self._file.seek(offset)
-            packed += self._file.read(size)
-        return np.frombuffer(packed, _RECORD)
+def _find_turns(store: Store, key: str) -> np.ndarray:
+    """The records of `key` before and after each place where the log goes back."""
 
-    def _find_rewinds(self) -> tuple[list[Rewind], np.ndarray]:
-        """Return them, and for each row whether it is of the latest attempt."""
-        rows = self._read(self.pacing_key)["row"]
-        steps = self._row_steps[rows]
-        moves = np.diff(steps)
+    def neighbours() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        last = None
+        for records in store.as_written(key):
+            records = records if last is None else np.concatenate([last, records])
+            last = records[-1:]
+            yield records[:-1], records[1:]
+
+    turns, count = [np.empty((0, 2), RECORD)], store.counts[key]
+    # If no step was done twice, the rows are at most sorted by something else.
+    if sum(len(piece.steps) for piece in store.by_step(key)) < count:
+        repeats = sum((after["step"] == before["step"]).sum() for before, after in neighbours())
         # A writer that logs each microbatch repeats every step, and has not gone back.
-        is_turn = moves < 0 if 2 * (moves == 0).sum() >= len(moves) > 1 else moves <= 0
-        # If no step was done twice, the rows are merely sorted by something else.
-        turns = np.flatnonzero(is_turn) if len(np.unique(steps)) < len(steps) else moves[:0]
-        redone_from = np.full(len(self._row_steps), MAX_STEP + 1)
-        # The new attempt may have logged other keys of its first step just before the pacing key.
-        redone_from[rows[turns + 1] - 1] = steps[turns + 1] + 1
-        redone_from[rows[turns]] = steps[turns + 1]
-        redone_from = np.minimum.accumulate(redone_from[::-1])[::-1]
-        rewinds = list(map(Rewind, steps[turns].tolist(), steps[turns + 1].tolist()))
-        return rewinds, self._row_steps < redone_from
+        goes_back = np.less if 2 * repeats >= count - 1 > 1 else np.less_equal
+        for before, after in neighbours():
+            is_turn = goes_back(after["step"], before["step"])
+            turns.append(np.stack([before[is_turn], after[is_turn]], axis=1))
+    return np.concatenate(turns)
 
 
 @contextmanager

@@ -34,8 +34,8 @@ def check(args: argparse.Namespace) -> int:
 
 
 def _describe(review: "Review") -> Iterator[str]:
-    steps, judgement = review.attempt.steps, review.judgement
-    yield f"{review.path}: " + (f"steps {steps[0]} to {steps[-1]}" if len(steps) else "no rows")
+    steps, judgement = review.attempt.span, review.judgement
+    yield f"{review.path}: " + (f"steps {steps[0]} to {steps[-1]}" if steps else "no rows")
     if review.all_clear:
         yield "No trouble in what could be checked."
     if review.failure:
@@ -47,6 +47,8 @@ def _describe(review: "Review") -> Iterator[str]:
     yield ""
     if judgement.checked:
         yield f"Checked: {', '.join(judgement.checked)}."
+    if judgement.thinned:
+        yield f"Thinned: {judgement.thinned}"
     if judgement.unchecked:
         yield "Not checked:"
         yield from (f"  {name}: {reason}." for name, reason in judgement.unchecked.items())

@@ -60,7 +60,7 @@ def open_reviews(path: Path, failure_file: Path | None = None) -> Iterator[list[
             attempt = cleanup.enter_context(open_attempt(() if is_absent else read_rows(log)))
             if not attempt and not may_be_empty:
                 raise InputError(
-                    f"{log} has {'steps, but no values' if len(attempt.steps) else 'no rows'}. "
+                    f"{log} has {'steps, but no values' if attempt.span else 'no rows'}. "
                     "Check that the run took a step, and that it logs to this path."
                 )
             reviews.append(review := Review(log, attempt, judge(attempt, record)))
@@ -86,13 +86,14 @@ def _outlived(review: Review, failure: Failure, file: Path) -> str | None:
     if not attempt:
         return None
     newer_by = review.path.stat().st_mtime - file.stat().st_mtime
-    end, last = max([failure.step or 0, *failure.rows]), int(attempt.steps[-1])
+    end, last = max([failure.step or 0, *failure.rows]), attempt.span[-1]
     # With no rows in the file, only the time tells it from a later attempt that logged nothing.
     if last > end and ((failure.rows and failure.step is not None) or newer_by > _CLOSING_SECONDS):
         return f"the log goes on to step {last}"
     if not failure.rows or not any(each.left >= max(failure.rows) for each in attempt.rewinds):
         return None
-    ours = dict(zip(*(each.tolist() for each in attempt[key]), strict=True))
+    steps, values = attempt[key].at(list(failure.rows))
+    ours = dict(zip(steps.tolist(), values.tolist(), strict=True))
     if any(key in row and not _alike(ours.get(at), row[key]) for at, row in failure.rows.items()):
         return "the latest attempt does not have its rows"
     return "the log was written later" if newer_by > _CLOSING_SECONDS else None

@@ -28,9 +28,9 @@ def listing(items: Sequence[object], total: int | None = None, most: int = 6) ->
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def name_steps(steps: Sequence[int]) -> str:
+def name_steps(steps: Sequence[int], total: int | None = None) -> str:
     """`step 7`, `steps 7 and 9`."""
-    return f"{'step' if len(steps) == 1 else 'steps'} {listing(steps)}"
+    return f"{'step' if len(steps) == 1 else 'steps'} {listing(steps, total)}"
 
 
 class StepTally:
@@ -51,4 +51,4 @@ class StepTally:
         return self.count > 0
 
     def __str__(self) -> str:
-        return f"{'step' if self.count == 1 else 'steps'} {listing(self.first, self.count)}"
+        return name_steps(self.first, self.count)

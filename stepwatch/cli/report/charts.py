@@ -98,10 +98,10 @@ def _sort_lines(runs: Sequence[Review]) -> tuple[dict[str, list[Line]], ...]:
         for key in sorted(run.attempt, key=natural_order):
             if spiking_key(key, run.attempt):  # It is drawn as rings.
                 continue
-            values = run.attempt[key].values
-            first = float(values[0])
-            constant = first if math.isfinite(first) and (values == first).all() else math.nan
-            line = Line(index, key, "", len(values), constant)
+            series = run.attempt[key]
+            is_constant = series.finite_size == series.size and len(series.extremes.steps) == 1
+            constant = float(series.last.values[0]) if is_constant else math.nan
+            line = Line(index, key, "", series.size, constant)
             if key in leading:
                 leads[leading[key]].append(line)
             elif split_layer(key, run.attempt) or layer_of_gradient_norm(key):

@@ -3,12 +3,13 @@
 import base64
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwatch.cli.series import Series
+from stepwatch.cli import series as limits
+from stepwatch.cli.series import Series, StoredSeries, join
 
 STEPS_AROUND = 50
 _RADII = (STEPS_AROUND, 10, 2)
@@ -16,20 +17,18 @@ _GAP_INTERVALS = 5
 _MOST_IN_FLOAT64 = 10_000
 _FEWEST_KEPT = 100
 _FLOAT32 = np.finfo(np.float32)
+_Piece = tuple[Series, np.ndarray]  # With a mark on each value that ends a gap.
 
 
 class Focus(NamedTuple):
-    """The sorted steps of a run's findings, and those of them that the page lists."""
+    """The sorted steps of a run's findings, unless too many, and those that the page lists."""
 
-    steps: np.ndarray
+    steps: np.ndarray | None
     listed: np.ndarray
 
 
 class Source(NamedTuple):
-    """A series of `size` values, which is in memory only while it is packed."""
-
-    read: Callable[[], Series]
-    size: int
+    series: StoredSeries
     focus: Focus
 
 
@@ -42,9 +41,10 @@ class Packed(NamedTuple):
 
 def pack_within(sources: Sequence[Source], characters: int) -> list[Packed]:
     """Keep as many values as fit. How well they compress shows only by trying."""
-    most = max((source.size for source in sources), default=0)
-    if sum(source.size for source in sources) > 2 * characters:  # Too many to try them all.
-        most = _fair_share([source.size for source in sources], characters // 2)
+    sizes = [min(source.series.size, limits.MOST_VALUES) for source in sources]
+    most = max(sizes, default=0)
+    if sum(sizes) > 2 * characters:  # Too many to try them all.
+        most = _fair_share(sizes, characters // 2)
     packed = [_pack(source, most) for source in sources]
     previous = math.inf
     while characters < sum(lengths := [len(each.text) for each in packed]) < previous:
@@ -68,15 +68,15 @@ def _fair_share(sizes: Sequence[int], budget: int) -> int:
 
 
 def _pack(source: Source, most: int) -> Packed:
-    series, stride, radius = source.read(), 1, None
-    every, gaps = _find_gaps(series.steps)
-    if source.size > most:
-        keep, radius = _whole_parts(series, source.focus, most // 2)
-        if 2 * gaps.sum() <= most // 4:
-            keep |= gaps | np.roll(gaps, -1)
-        stride = max(3, math.ceil(2 * source.size / max(most - keep.sum(), most // 4)))
-        keep |= _outstanding(series.values, stride)
-        series, gaps = series.pick(keep), np.diff(gaps.cumsum()[keep], prepend=0) > 0
+    stored, stride, radius = source.series, 1, None
+    # Thinning takes several passes, and a short series need be read only once.
+    read = stored.pieces if stored.size > limits.MOST_VALUES else [*stored.pieces()].__iter__
+    every = _usual([_usual(np.diff(piece.steps)) for piece in read()])
+    if stored.size > most:
+        stride, radius, pieces = _thin(lambda: _with_gaps(read(), every), source, most)
+    else:
+        pieces = list(_with_gaps(read(), every))
+    series, gaps = join(each for each, _ in pieces), np.concatenate([each for _, each in pieces])
     intervals = np.diff(series.steps, prepend=series.steps[0])
     arrays = [
         intervals.astype("<f8" if intervals.max() >= 2**32 else _unsigned(intervals.max())),
@@ -96,27 +96,61 @@ def _unsigned(largest: int) -> np.dtype:
     return np.min_scalar_type(largest).newbyteorder("<")
 
 
-def _find_gaps(steps: np.ndarray) -> tuple[int, np.ndarray]:
-    """Return the usual interval, and mark the values that end a far longer one."""
-    intervals = np.diff(steps)
-    every = int(np.quantile(intervals, 0.5, method="lower")) if len(intervals) else 1
-    is_gap = intervals > _GAP_INTERVALS * every
-    # Three equal intervals in a row are another schedule, as after a resume with other settings.
-    if len(intervals) >= 3:
-        is_third = (intervals[2:] == intervals[1:-1]) & (intervals[2:] == intervals[:-2])
-        is_gap &= np.convolve(is_third, [1, 1, 1]) == 0
-    return every, np.append(False, is_gap)
+def _usual(intervals: np.ndarray | list[int]) -> int:
+    return int(np.quantile(intervals, 0.5, method="lower")) if len(intervals) else 1
 
 
-def _whole_parts(series: Series, focus: Focus, most: int) -> tuple[np.ndarray, int | None]:
-    """Mark what is near a finding, and zeros and NaNs. The radius is one that all findings get."""
-    keep, radius = _is_near(series.steps, focus.listed, STEPS_AROUND), None
-    for each in _RADII:
-        if (wider := keep | _is_near(series.steps, focus.steps, each)).sum() <= most:
-            keep, radius = wider, each
-            break
-    wider = keep | (series.values == 0) | ~np.isfinite(series.values)
-    return wider if wider.sum() <= most else keep, radius
+def _with_gaps(pieces: Iterable[Series], every: int) -> Iterator[_Piece]:
+    """Mark the values that end a far longer interval than the usual one."""
+    before = np.empty(0, np.int64)
+    for piece in pieces:
+        steps = np.append(before, piece.steps)
+        intervals = np.diff(steps)
+        is_gap = intervals > _GAP_INTERVALS * every
+        # Three equal intervals in a row are another schedule, as after a resume.
+        if len(intervals) >= 3 and is_gap.any():
+            is_third = (intervals[2:] == intervals[1:-1]) & (intervals[2:] == intervals[:-2])
+            is_gap &= np.convolve(is_third, [1, 1, 1]) == 0
+        yield piece, np.append(False, is_gap)[len(before) :]
+        before = steps[-3:]
+
+
+def _thin(
+    read: Callable[[], Iterator[_Piece]], source: Source, most: int
+) -> tuple[int, int | None, list[_Piece]]:
+    """Return the stride, the radius that all findings get, and what is kept.
+
+    What is near a finding stays whole, and so do zeros, NaNs and the ends of gaps, room allowing.
+    """
+    focus = source.focus
+
+    def whole(piece: Series, radius: int | None, with_odd: bool) -> np.ndarray:
+        keep = _is_near(piece.steps, focus.listed, STEPS_AROUND)
+        if radius and focus.steps is not None:
+            keep |= _is_near(piece.steps, focus.steps, radius)
+        return keep | (piece.values == 0) | ~np.isfinite(piece.values) if with_odd else keep
+
+    def fits(radius: int | None, with_odd: bool) -> bool:
+        return sum(whole(piece, radius, with_odd).sum() for piece, _ in read()) <= most // 2
+
+    radius = next((each for each in _RADII if focus.steps is not None and fits(each, False)), None)
+    with_odd = fits(radius, True)
+    with_gaps = 2 * sum(gaps.sum() for _, gaps in read()) <= most // 4
+
+    def marked() -> Iterator[tuple[Series, np.ndarray, np.ndarray]]:
+        for piece, gaps in read():
+            yield (
+                piece,
+                gaps,
+                whole(piece, radius, with_odd) | (gaps | np.roll(gaps, -1)) & with_gaps,
+            )
+
+    room = max(most - sum(keep.sum() for *_, keep in marked()), most // 4)
+    stride, kept = max(3, math.ceil(2 * source.series.size / room)), []
+    for piece, gaps, keep in marked():
+        keep |= _outstanding(piece.values, stride)
+        kept.append((piece.pick(keep), np.diff(gaps.cumsum()[keep], prepend=0) > 0))
+    return stride, radius, kept
 
 
 def _is_near(steps: np.ndarray, focus: np.ndarray, radius: int) -> np.ndarray:

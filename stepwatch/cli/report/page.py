@@ -1,18 +1,18 @@
 """From reviewed runs to the text of the page."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from itertools import chain
 from typing import Any, get_args
 
 import numpy as np
 
+from stepwatch.cli import series
 from stepwatch.cli.keys import BYTE_KEYS, RANK_KEYS
 from stepwatch.cli.report.charts import GIB, Chart, Line, arrange
 from stepwatch.cli.report.names import shorten
 from stepwatch.cli.report.packing import STEPS_AROUND, Focus, Packed, Source, pack_within
-from stepwatch.cli.report.summary import span, summarize
+from stepwatch.cli.report.summary import summarize
 from stepwatch.cli.review import Review
 from stepwatch.cli.text import printable
 from stepwatch.cli.verdicts import Severity, Verdict
@@ -80,7 +80,8 @@ def _prose(text: str) -> str:
 def _label(index: int, run: Review, name: str, short: str) -> dict[str, Any]:
     turn, place = divmod(index, len(_COLORS))
     look = {"color": _COLORS[place], "dash": _DASHES[turn % len(_DASHES)]}
-    return {"name": name, "short": short, "span": span(run), "failedAt": _failed_at(run)} | look
+    steps = {"span": run.attempt.span, "failedAt": _failed_at(run)}
+    return {"name": name, "short": short} | steps | look
 
 
 def _failed_at(run: Review) -> list[int]:
@@ -98,7 +99,12 @@ def _focus(run: Review) -> Focus:
     verdicts, failed = run.judgement.verdicts, _failed_at(run)
     steps = chain(failed, *(each.steps for each in verdicts), *run.judgement.spikes.values())
     listed = chain(failed, *map(_listed_steps, verdicts))
-    return Focus(*(np.unique(np.fromiter(each, np.float64)) for each in (steps, listed)))
+    is_complete = all(len(each.steps) < series.MOST_VALUES for each in verdicts)
+    return Focus(_sorted(steps) if is_complete else None, _sorted(listed))
+
+
+def _sorted(steps: Iterable[int]) -> np.ndarray:
+    return np.unique(np.fromiter(steps, np.float64))
 
 
 def _pack_charts(
@@ -108,8 +114,7 @@ def _pack_charts(
     focus = list(map(_focus, runs))
 
     def source(line: Line) -> Source:
-        read = partial(runs[line.run].attempt.__getitem__, line.key)
-        return Source(read, line.size, focus[line.run])
+        return Source(runs[line.run].attempt[line.key], focus[line.run])
 
     packed: dict[tuple[int, str], Packed] = {}
     reserved: dict[str, int] = {x.kind: int(_LEAST_ROOM[x.kind] * room) for x in charts}

@@ -10,7 +10,8 @@ from stepwatch.cli.text import natural_order
 
 def summarize(runs: Sequence[Review]) -> dict[str, list[str]]:
     """Each column's heading, and its text for each run."""
-    table = {"steps": [" to ".join(map(str, dict.fromkeys(span(run)))) or "none" for run in runs]}
+    spans = [run.attempt.span for run in runs]
+    table = {"steps": [" to ".join(map(str, dict.fromkeys(span))) or "none" for span in spans]}
     evaluations = {key for run in runs for key in run.attempt if is_evaluation_loss(key)}
     last = [*(run.judgement.loss_key for run in runs), *sorted(evaluations, key=natural_order)]
     largest = [*(run.judgement.norm_key for run in runs), "memory/peak", "memory/resident"]
@@ -21,16 +22,10 @@ def summarize(runs: Sequence[Review]) -> dict[str, list[str]]:
     return table
 
 
-def span(run: Review) -> list[int]:
-    """The first and the last step, or nothing."""
-    steps = run.attempt.steps
-    return [int(steps[0]), int(steps[-1])] if len(steps) else []
-
-
 def _cell(run: Review, word: str, key: str) -> str:
     if key not in run.attempt:
         return ""
     series = run.attempt[key]
-    finite = series.finite().values
-    value = finite.max() if word == "largest" and len(finite) else series.values[-1]
+    finite = series.extremes.values
+    value = finite.max() if word == "largest" and len(finite) else series.last.values[0]
     return format_value(key, float(value))

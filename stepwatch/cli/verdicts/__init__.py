@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from stepwatch.cli.series import Series
+from stepwatch.cli.series import StoredSeries
+from stepwatch.cli.text import listing
 from stepwatch.cli.verdicts import gradients, incidents, loss, machine, nonfinite
 from stepwatch.cli.verdicts.evidence import Evidence
 from stepwatch.cli.verdicts.verdict import CannotCheck, GuardRecord, Judgement, Severity, Verdict
@@ -27,7 +28,7 @@ _CHECKS = {
 }
 
 
-def judge(series: Mapping[str, Series], record: GuardRecord | None = None) -> Judgement:
+def judge(series: Mapping[str, StoredSeries], record: GuardRecord | None = None) -> Judgement:
     """Judge a log's `series`, by key, and the `record` of its guards, if there is one."""
     with np.errstate(all="ignore"):  # A run that blew up has values whose differences overflow.
         evidence = Evidence(series, record)
@@ -40,4 +41,9 @@ def judge(series: Mapping[str, Series], record: GuardRecord | None = None) -> Ju
                 judgement.unchecked[name] = str(reason)
     for name, why in record.unchecked.items() if record else ():
         judgement.unchecked[f"HealthGuard's {name}"] = why.removesuffix(".")
+    if strides := {key: each.stride for key, each in series.items() if each.stride > 1}:
+        judgement.thinned = (
+            f"Levels of {listing(list(strides), most=4)} come from an even sample of at least 1 in "
+            f"{max(strides.values()):,} values. Spikes, NaN and counts come from all."
+        )
     return judgement

@@ -1,14 +1,16 @@
 """Verdicts on gradient norms, overall and by layer."""
 
+import heapq
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from stepwatch.cli.keys import layer_of_gradient_norm
-from stepwatch.cli.series import Series
+from stepwatch.cli.series import StoredSeries
 from stepwatch.cli.text import listing, natural_order, plural
-from stepwatch.cli.verdicts.evidence import Evidence, is_converged, level, opening, stretches
+from stepwatch.cli.verdicts.evidence import Evidence, is_converged, level, opening
+from stepwatch.cli.verdicts.scans import Stretch, stretches
 from stepwatch.cli.verdicts.verdict import Verdict
 from stepwatch.curves.instability import SHORTEST_SPAN
 
@@ -40,14 +42,15 @@ class _Stretch(NamedTuple):
 
 
 def vanishing(evidence: Evidence) -> Iterator[Verdict]:
-    norm = evidence.finite(evidence.norm_key, "gradient norm", _FEWEST)
+    evidence.finite(evidence.norm_key, "gradient norm", _FEWEST)
+    norm = evidence.series[str(evidence.norm_key)]
     if not _has_converged(evidence) and (stretch := _collapse(norm, _floor(evidence))):
         yield _vanished(evidence.norm_key, stretch, "", _collapsed_layers(evidence))
 
 
 def exploding(evidence: Evidence) -> Iterator[Verdict]:
-    norm = evidence.finite(evidence.norm_key, "gradient norm", 2 * _FEWEST)
-    if stretch := _explosion(norm):
+    evidence.finite(evidence.norm_key, "gradient norm", 2 * _FEWEST)
+    if stretch := _explosion(evidence.series[str(evidence.norm_key)]):
         yield _exploded(evidence, evidence.norm_key, stretch, "")
 
 
@@ -56,15 +59,15 @@ def by_layer(evidence: Evidence) -> Iterator[Verdict]:
     keys = _layer_keys(evidence)
     fullest = max(keys, key=evidence.counts.__getitem__, default=None)
     evidence.finite(fullest, "gradient norms of layers, such as grad/l2/<layer>", _FEWEST)
-    norm = evidence.series[evidence.norm_key].finite() if evidence.norm_key else None
+    norm = evidence.series[evidence.norm_key] if evidence.norm_key else None
 
-    told = norm and _explosion(norm)
+    told = _explosion(norm) if norm else None
     if not (told and told.lasts) and (risen := _in_layers(evidence, _explosion)):
         key = _worst(risen)
         if risen[key].lasts or not told:
             yield _exploded(evidence, key, risen[key], f" in {layer_of_gradient_norm(key)}")
 
-    told = norm and _collapse(norm, _floor(evidence))
+    told = _collapse(norm, _floor(evidence)) if norm else None
     if (told and told.lasts) or _has_converged(evidence):
         return
     collapsed = _collapsed_layers(evidence)
@@ -99,11 +102,11 @@ def _vanished(
 
 
 def _exploded(evidence: Evidence, key: str | None, stretch: _Stretch, where: str) -> Verdict:
-    def growth(layer: Series) -> _Stretch | None:
-        bound = _LAYER_GROWTH * _usual(layer.values)
-        for start, end in stretches(layer.values > bound).tolist() if bound else ():
-            if layer.steps[start] <= stretch.last and layer.steps[end - 1] >= stretch.first:
-                return _stretch(layer, start, end, bound)
+    def growth(layer: StoredSeries) -> _Stretch | None:
+        bound = _LAYER_GROWTH * _usual(layer.finite().values)
+        for each in stretches(layer.finite_pieces(), lambda x: x > bound) if bound else ():
+            if each.first <= stretch.last and each.last >= stretch.first:
+                return _Stretch(each.first, each.last, each.lasts, bound)
         return None
 
     grown, values = _in_layers(evidence, growth), evidence.finite(key, "norm", 1).values
@@ -124,34 +127,32 @@ def _usual(values: np.ndarray) -> float:
     return first and min(first, max(level(values[: len(values) // 2 + 1]), first / _LARGE))
 
 
-def _explosion(norm: Series) -> _Stretch | None:
+def _explosion(norm: StoredSeries) -> _Stretch | None:
     # A norm that starts tiny, as behind a layer of zeros, rightly grows by decades.
-    bound = max(_EXPLOSION * _usual(norm.values), _LARGE)
-    return _longest(norm, stretches(norm.values > bound), bound)
+    bound = max(_EXPLOSION * _usual(norm.finite().values), _LARGE)
+    return _longest(_foremost(stretches(norm.finite_pieces(), lambda x: x > bound)), bound)
 
 
-def _collapse(norm: Series, floor: float) -> _Stretch | None:
-    found = stretches(norm.values <= floor)
+def _collapse(norm: StoredSeries, floor: float) -> _Stretch | None:
+    found = _foremost(stretches(norm.finite_pieces(), lambda x: x <= floor))
     if len(found) > _MOST_PAUSES:  # As an expert or a task's head, which not every step uses.
-        sizes = found[:, 1] - found[:, 0]
-        found = found[sizes > SHORTEST_SPAN * np.sort(sizes)[-2]]
+        second = sorted(each.size for each in found)[-2]
+        found = [each for each in found if each.size > SHORTEST_SPAN * second]
     # Behind a layer that starts at zero, as in LoRA, gradients begin late.
-    return _longest(norm, found[(found[:, 0] > 0) | (found[:, 1] == len(norm.steps))], floor)
+    return _longest([each for each in found if each.lasts or not each.opens], floor)
 
 
-def _longest(series: Series, found: np.ndarray, bound: float) -> _Stretch | None:
+def _foremost(found: Iterator[Stretch]) -> list[Stretch]:
+    """The stretch that lasts to the end, and then the few longest."""
+    return heapq.nlargest(_MOST_PAUSES + 1, found, key=lambda each: (each.lasts, each.size))
+
+
+def _longest(foremost: list[Stretch], bound: float) -> _Stretch | None:
     """The stretch that lasts to the end, or else the longest, if it is more than a blip."""
-    if not len(found):
-        return None
-    sizes, count = found[:, 1] - found[:, 0], len(series.steps)
-    lasts = found[-1, 1] == count and sizes[-1] >= _FEWEST
-    start, end = found[-1 if lasts else sizes.argmax()].tolist()
-    return _stretch(series, start, end, bound) if lasts or end - start >= SHORTEST_SPAN else None
-
-
-def _stretch(series: Series, start: int, end: int, bound: float) -> _Stretch:
-    steps = series.steps
-    return _Stretch(int(steps[start]), int(steps[end - 1]), end == len(steps), bound)
+    for each in foremost:
+        if each.size >= (_FEWEST if each.lasts else SHORTEST_SPAN):
+            return _Stretch(each.first, each.last, each.lasts, bound)
+    return None
 
 
 def _floor(evidence: Evidence) -> float:
@@ -174,10 +175,10 @@ def _layer_keys(evidence: Evidence) -> list[str]:
 
 
 def _in_layers(
-    evidence: Evidence, find: Callable[[Series], _Stretch | None]
+    evidence: Evidence, find: Callable[[StoredSeries], _Stretch | None]
 ) -> dict[str, _Stretch]:
-    layers = ((key, evidence.series[key].finite()) for key in _layer_keys(evidence))
-    return {key: found for key, layer in layers if len(layer.steps) and (found := find(layer))}
+    layers = ((key, evidence.series[key]) for key in _layer_keys(evidence))
+    return {key: found for key, layer in layers if layer.finite_size and (found := find(layer))}
 
 
 def _collapsed_layers(evidence: Evidence) -> dict[str, _Stretch]:

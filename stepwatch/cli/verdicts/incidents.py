@@ -7,6 +7,7 @@ import numpy as np
 from stepwatch.cli.series import Series
 from stepwatch.cli.text import name_steps, natural_order, plural
 from stepwatch.cli.verdicts.evidence import OVERFLOWS, SKIPPED_STEPS, Evidence, is_converged
+from stepwatch.cli.verdicts.scans import Tally
 from stepwatch.cli.verdicts.verdict import CannotCheck, Severity, Verdict
 from stepwatch.curves.instability import FEWEST_FOR_A_SPIKE, PATIENCE, TOLERANCE
 
@@ -46,9 +47,8 @@ def spikes(evidence: Evidence) -> Iterator[Verdict]:
         if key in evidence.series:
             series = evidence.series[key].finite()
             places = np.flatnonzero(np.isin(series.steps, steps))
-            if len(places):
-                values = series.values[places]
-                text += f" The {'highest' if places[1:].size else 'value'} is {values.max():.4g}."
+            if len(values := evidence.series[key].at(steps).finite().values):
+                text += f" The {'highest' if values[1:].size else 'value'} is {values.max():.4g}."
             should_fall = key == evidence.loss_key and not evidence.why_loss_need_not_fall
             if should_fall and (since := _stays_up_since(series, places)):
                 text += f" It stays up from step {since} on, and ends at {series.values[-1]:.4g}."
@@ -79,12 +79,12 @@ def running_counts(evidence: Evidence) -> Iterator[Verdict]:
     if not any(key in evidence.series for key in _RUNNING_COUNTS):
         raise CannotCheck("no guard has counted them")
     for key, (severity, noun, advice) in _RUNNING_COUNTS.items():
-        if steps := evidence.rises(key):
-            counts, text = evidence.series[key].finite(), f"Counted at {name_steps(steps)}."
-            if key == OVERFLOWS and steps[-1] == counts.steps[-1]:
+        if tally := Tally(evidence.rises(key)):
+            counts, text = evidence.series[key].finite(), f"Counted at {tally}."
+            if key == OVERFLOWS and tally.last == counts.steps[-1]:
                 severity, text = "warning", f"{text} The log ends on one."
             title = plural(round(counts.values.max()), noun)
-            yield Verdict(severity, title, text, advice, steps, key)
+            yield Verdict(severity, title, text, advice, tally.steps, key)
 
 
 def findings(evidence: Evidence) -> Iterator[Verdict]:
@@ -96,8 +96,7 @@ def findings(evidence: Evidence) -> Iterator[Verdict]:
     for check, step, message in told:
         yield Verdict("fault", f"{check} at step {step}", message, steps=[step])
     for key, (check, advice) in marks.items():
-        series = evidence.series[key]
-        steps = series.steps[series.values == 1].tolist()
-        if steps and all(each.check != check for each in told):
-            text = f"A guard set {key} at {name_steps(steps)}."
-            yield Verdict("fault", f"{check} at step {steps[0]}", text, advice, steps, key)
+        tally = Tally(steps[values == 1] for steps, values in evidence.series[key].pieces())
+        if tally and all(each.check != check for each in told):
+            title, text = f"{check} at step {tally.steps[0]}", f"A guard set {key} at {tally}."
+            yield Verdict("fault", title, text, advice, tally.steps, key)

@@ -8,6 +8,7 @@ import numpy as np
 from stepwatch.cli.keys import is_throughput
 from stepwatch.cli.series import Series
 from stepwatch.cli.verdicts.evidence import Evidence, level
+from stepwatch.cli.verdicts.scans import turning_step
 from stepwatch.cli.verdicts.verdict import Verdict
 from stepwatch.curves.memory import (
     LEAST_IN_PROCESS,
@@ -70,7 +71,8 @@ def slowdown(evidence: Evidence) -> Iterator[Verdict]:
     fifth = len(values) // 5
     before, after = level(values[:fifth]), level(values[-fifth:])
     # The first step of those that are mostly nearer to the slow level.
-    turn = int(steps[np.cumsum(np.where(values < (before + after) / 2, -1, 1))[:-1].argmax() + 1])
+    pieces = evidence.series[keys[0]].finite_pieces()
+    turn = turning_step(pieces, lambda rates: np.where(rates < (before + after) / 2, 1, -1))
     pace = evidence.series[_STEP_RATE].finite().values if _STEP_RATE in keys else values[:0]
     seconds = (steps[-1] - turn) / level(pace[-fifth:]) if len(pace) else math.inf
     if seconds >= _SECONDS_TO_WARN:

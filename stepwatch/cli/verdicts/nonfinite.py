@@ -1,6 +1,6 @@
 """Verdicts on NaN and infinity."""
 
-from collections import defaultdict
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
@@ -8,7 +8,8 @@ import numpy as np
 
 from stepwatch.cli.keys import counts_nonfinite, is_evaluation_loss, is_gradient
 from stepwatch.cli.text import listing, name_steps, natural_order, plural
-from stepwatch.cli.verdicts.evidence import OVERFLOWS, SKIPPED_STEPS, Evidence, count_at_end
+from stepwatch.cli.verdicts.evidence import OVERFLOWS, SKIPPED_STEPS, Evidence
+from stepwatch.cli.verdicts.scans import Tally, stretch_at_end
 from stepwatch.cli.verdicts.verdict import CannotCheck, Severity, Verdict
 
 _MOST_VERDICTS = 6
@@ -21,75 +22,96 @@ class _Bad(NamedTuple):
 
     severity: Severity
     outcome: str
-    packed_steps: bytes
-
-    @property
-    def steps(self) -> np.ndarray:
-        return np.frombuffer(self.packed_steps, np.int64)
+    digest: bytes
 
 
 def nonfinite(evidence: Evidence) -> Iterator[Verdict]:
     if not evidence.series:
         raise CannotCheck("no rows")
-    skipped, overflows = evidence.rises(SKIPPED_STEPS), evidence.rises(OVERFLOWS)
-    groups = defaultdict(list)
-    skips: dict[str, np.ndarray] = {}
+    groups: dict[_Bad, tuple[Tally, list[str]]] = {}
+    skips, found, most = [], np.empty(0, np.int64), 0
     for key in sorted(evidence.series, key=lambda k: (k != evidence.loss_key, natural_order(k))):
-        steps, values = evidence.series[key]
-        is_bad = values != 0 if counts_nonfinite(key) else ~np.isfinite(values)
-        if not is_bad.any():
-            continue
-        # Steps that were skipped are told of apart, unless the run no longer takes any.
-        last = steps[len(steps) - count_at_end(is_bad) :]
-        is_stuck = len(last) > 2 and last[-1] - last[0] >= _MOST_OVERFLOWS_IN_A_ROW
-        stuck = last if is_stuck else last[:0]
-        at = np.setdiff1d(steps[is_bad], skipped + overflows if is_gradient(key) else skipped)
-        if is_gradient(key) and len(harmless := np.setdiff1d(_harmless(evidence, at), stuck)):
-            skips[key], at = harmless, np.setdiff1d(at, harmless)
-        if len(at := np.union1d(at, stuck)):
-            groups[_judge(evidence, key, at, lasts=at[-1] == steps[-1])].append(key)
+        harmful, harmless = _bad_steps(evidence, key)
+        if harmful:
+            groups.setdefault(_judge(evidence, key, harmful), (harmful, []))[1].append(key)
+        if harmless:
+            skips.append(key)
+            found = np.union1d(found, harmless.steps)
+            most = max(most, harmless.count if harmless.count > len(harmless.steps) else 0)
     yield from _verdicts(groups)
     if skips:
-        found = np.unique(np.concatenate(list(skips.values()))).tolist()
+        # Tallies that kept only their first steps can't tell how many they share.
+        count, steps = max(most, len(found)), Tally([found]).steps
         yield Verdict(
             "note",
-            f"Gradients overflow at {plural(len(found), 'step')}",
-            f"NaN or infinity in {listing(list(skips), most=4)}, at {name_steps(found)}. The loss "
+            f"Gradients overflow at {plural(count, 'step')}{' or more' * bool(most and skips[1:])}",
+            f"NaN or infinity in {listing(skips, most=4)}, at {name_steps(steps, count)}. The loss "
             "stays finite, as when a loss scaler skips a step.",
             "If they come often, try bf16. With no scaler, add NonFiniteGuard.",
-            found,
-            next(iter(skips)),
+            steps,
+            skips[0],
         )
 
 
-def _verdicts(groups: dict[_Bad, list[str]]) -> Iterator[Verdict]:
-    order = sorted(groups, key=lambda bad: (get_args(Severity).index(bad.severity), bad.steps[0]))
+def _bad_steps(evidence: Evidence, key: str) -> tuple[Tally, Tally]:
+    """Those that did harm, and those at which gradients overflowed and did none."""
+    series, harmful, harmless = evidence.series[key], Tally(), Tally()
+    if not counts_nonfinite(key) and series.finite_size == series.size:
+        return harmful, harmless
+
+    def is_bad(values: np.ndarray) -> np.ndarray:
+        return values != 0 if counts_nonfinite(key) else ~np.isfinite(values)
+
+    # Steps that were skipped are told of apart, unless the run no longer takes any.
+    end, stuck_from = stretch_at_end(series.pieces(), is_bad), math.inf
+    if end and end.size > 2 and end.last - end.first >= _MOST_OVERFLOWS_IN_A_ROW:
+        stuck_from = end.first
+    for steps, values in series.pieces():
+        at, stuck = steps[is_bad(values) & (steps < stuck_from)], steps[steps >= stuck_from]
+        for counter in [SKIPPED_STEPS, OVERFLOWS] if is_gradient(key) else [SKIPPED_STEPS]:
+            for counted in evidence.rises(counter) if len(at) else ():
+                at = at[~np.isin(at, counted)]
+        if is_gradient(key) and len(at):
+            is_harmless = _is_harmless(evidence, at)
+            harmless.add(at[is_harmless])
+            at = at[~is_harmless]
+        harmful.add(np.append(at, stuck))
+    return harmful, harmless
+
+
+def _verdicts(groups: dict[_Bad, tuple[Tally, list[str]]]) -> Iterator[Verdict]:
+    first = {bad: tally.steps[0] for bad, (tally, _) in groups.items()}
+    order = sorted(groups, key=lambda bad: (get_args(Severity).index(bad.severity), first[bad]))
     for bad in order[:_MOST_VERDICTS]:
-        steps, keys = bad.steps.tolist(), groups[bad]
-        title = f"NaN or infinity {'first ' * (len(steps) > 1)}at step {steps[0]}"
-        text = f"In {listing(keys, most=4)}, at {name_steps(steps)}. {bad.outcome}"
-        yield Verdict(bad.severity, title, text, _LOCATE, steps, keys[0])
+        tally, keys = groups[bad]
+        title = f"NaN or infinity {'first ' * (tally.count > 1)}at step {first[bad]}"
+        text = f"In {listing(keys, most=4)}, at {tally}. {bad.outcome}"
+        yield Verdict(bad.severity, title, text, _LOCATE, tally.steps, keys[0])
     if rest := order[_MOST_VERDICTS:]:
-        starts = [f"{key} (first at step {bad.steps[0]})" for bad in rest for key in groups[bad]]
+        starts = [f"{key} (first at step {first[bad]})" for bad in rest for key in groups[bad][1]]
         title = f"NaN or infinity in {plural(len(starts), 'more key')}"
-        steps = sorted({int(bad.steps[0]) for bad in rest})
+        steps = sorted({first[bad] for bad in rest})
         yield Verdict(rest[0].severity, title, f"In {listing(starts)}.", _LOCATE, steps)
 
 
-def _judge(evidence: Evidence, key: str, steps: np.ndarray, *, lasts: bool) -> _Bad:
-    if not lasts:
-        return _Bad("warning", "Later values are finite again.", steps.tobytes())
+def _judge(evidence: Evidence, key: str, tally: Tally) -> _Bad:
+    if tally.last < evidence.series[key].last.steps[0]:
+        return _Bad("warning", "Later values are finite again.", tally.digest)
     is_of_model = key.startswith("param/") or counts_nonfinite(key) or is_gradient(key)
     # With no loss that we know, any key may be it.
     is_vital = is_of_model or evidence.loss_key in (key, None) or is_evaluation_loss(key)
-    return _Bad("fault" if is_vital else "warning", "Never recovered.", steps.tobytes())
+    return _Bad("fault" if is_vital else "warning", "Never recovered.", tally.digest)
 
 
-def _harmless(evidence: Evidence, bad: np.ndarray) -> np.ndarray:
+def _is_harmless(evidence: Evidence, bad: np.ndarray) -> np.ndarray:
     """Gradients that are not finite spoil the next loss, unless their step is skipped."""
     if evidence.loss_key is None:
-        return bad[:0]
-    steps, values = evidence.series[evidence.loss_key]
-    is_finite = np.append(np.isfinite(values), np.isfinite(values[-1]))
-    own, following = np.searchsorted(steps, bad), np.searchsorted(steps, bad, side="right")
-    return bad[is_finite[own] & is_finite[following]]
+        return np.zeros(len(bad), bool)
+    loss, before = evidence.series[evidence.loss_key], -1
+    is_finite = (bad < loss.last.steps) | np.isfinite(loss.last.values)
+    for steps, values in loss.pieces():
+        for at in bad, bad + 1:  # The step's own loss, and the following one.
+            inside = (before < at) & (at <= steps[-1])
+            is_finite[inside] &= np.isfinite(values[steps.searchsorted(at[inside])])
+        before = steps[-1]
+    return is_finite

@@ -16,7 +16,7 @@ class Verdict:
     Attributes:
         severity: Only a fault fails `stepwatch check`. Notes leave a run all clear.
         advice: The next thing to try.
-        steps: Where to look, in order. There can be thousands.
+        steps: Where to look, in order. There can be thousands. `MOST_VALUES` are only the first.
         key: Whose curve shows it.
     """
 
@@ -54,6 +54,7 @@ class Judgement:
         verdicts: Worst first.
         checked: The names of the checks that were made.
         unchecked: For each other check, why it was not.
+        thinned: Which keys had their levels judged on a sample, in words.
     """
 
     loss_key: str | None
@@ -62,6 +63,7 @@ class Judgement:
     verdicts: list[Verdict] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     unchecked: dict[str, str] = field(default_factory=dict)
+    thinned: str = ""
 
     def add(self, *verdicts: Verdict) -> None:
         self.verdicts += verdicts

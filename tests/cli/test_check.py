@@ -140,6 +140,25 @@ def test_a_folder_gives_each_log_its_findings_once(stepwatch, write_log):
     assert "FAULT: schedule at step 9\n  Never stepped." in second
 
 
+@pytest.mark.parametrize(
+    ("late", "message", "title"),
+    [
+        (900, "The loss blew up.", "train/loss diverges from step 51"),
+        ("nan", "The loss has been NaN.", "NaN or infinity first at step 51"),
+        (0.1, "The loss blew up.", "not_learning at step 70"),
+    ],
+)
+def test_a_loss_that_went_wrong_is_one_fault(late, message, title, stepwatch, write_log):
+    finding = {"check": "not_learning", "step": 70, "message": message}
+    write_log("out/findings.json", json.dumps({"findings": [finding]}).encode())
+    rows = [{"step": s, "train/loss": 2 - s / 100 if s <= 50 else late} for s in range(1, 200)]
+    write_log("out/rows.jsonl", rows)
+    out = stepwatch("check", "out").out
+    assert [line for line in out.splitlines() if "FAULT" in line] == [f"FAULT: {title}"]
+    assert "not_learning at step 70" in out
+    assert message in out
+
+
 def test_a_key_cannot_drive_the_terminal_or_begin_a_line(stepwatch, write_log):
     key = "val_loss/\x1b[2J\nFAULT"
     rows = [

@@ -1,6 +1,7 @@
 """Judging a log by its rows."""
 
 from collections.abc import Mapping
+from itertools import chain
 
 import numpy as np
 
@@ -33,12 +34,20 @@ def judge(series: Mapping[str, StoredSeries], record: GuardRecord | None = None)
     with np.errstate(all="ignore"):  # A run that blew up has values whose differences overflow.
         evidence = Evidence(series, record)
         judgement = Judgement(evidence.loss_key, evidence.norm_key, evidence.spikes)
+        found: dict[object, list[Verdict]] = {check: [] for check in _CHECKS.values()}
         for name, check in _CHECKS.items():
             try:
-                judgement.add(*check(evidence))
+                found[check] = list(check(evidence))
                 judgement.checked.append(name)
             except CannotCheck as reason:
                 judgement.unchecked[name] = str(reason)
+    incidents.fold_not_learning(
+        found[incidents.findings],
+        diverged=found[loss.divergence],
+        lost=found[nonfinite.nonfinite],
+        key=evidence.loss_key,
+    )
+    judgement.add(*chain(*found.values()))
     for name, why in record.unchecked.items() if record else ():
         judgement.unchecked[f"HealthGuard's {name}"] = why.removesuffix(".")
     if strides := {key: each.stride for key, each in series.items() if each.stride > 1}:

@@ -1,6 +1,7 @@
 """Verdicts on what happened at single steps, and on what the guards said."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -100,3 +101,21 @@ def findings(evidence: Evidence) -> Iterator[Verdict]:
         if tally and all(each.check != check for each in told):
             title, text = f"{check} at step {tally.steps[0]}", f"A guard set {key} at {tally}."
             yield Verdict("fault", title, text, advice, tally.steps, key)
+
+
+def fold_not_learning(
+    told: list[Verdict], *, diverged: list[Verdict], lost: list[Verdict], key: str | None
+) -> None:
+    """Move HealthGuard's finding on the loss, `key`, into the fault that the rows show of it."""
+    for finding in [each for each in told if each.title.startswith("not_learning at ")]:
+        shown = lost if "NaN" in finding.evidence else diverged
+        for place, fault in enumerate(shown):
+            if fault.severity == "fault" and fault.key == key:
+                # A mark has no words of its own, and the guard's own rule gives the same advice.
+                adds_nothing = finding.key or fault.advice in finding.evidence
+                words = "." if adds_nothing else f": {finding.evidence}"
+                text = f"{fault.evidence}\nHealthGuard reported {finding.title}{words}"
+                steps = sorted({*fault.steps, finding.steps[0]})
+                shown[place] = replace(fault, evidence=text, steps=steps)
+                told.remove(finding)
+                break

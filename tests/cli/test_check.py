@@ -150,7 +150,7 @@ def test_a_folder_gives_each_log_its_findings_once(stepwatch, write_log):
 )
 def test_a_loss_that_went_wrong_is_one_fault(late, message, title, stepwatch, write_log):
     finding = {"check": "not_learning", "step": 70, "message": message}
-    write_log("out/findings.json", json.dumps({"findings": [finding]}).encode())
+    write_log("out/findings.json", json.dumps({"format": 1, "findings": [finding]}).encode())
     rows = [{"step": s, "train/loss": 2 - s / 100 if s <= 50 else late} for s in range(1, 200)]
     write_log("out/rows.jsonl", rows)
     out = stepwatch("check", "out").out

@@ -1,6 +1,7 @@
 """A log by key, without what a later attempt has done again."""
 
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,7 +10,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from stepwatch.cli.errors import InputError
-from stepwatch.cli.keys import loss_key
+from stepwatch.cli.keys import is_learning_rate, loss_key
 from stepwatch.cli.lines import MAX_STEP, Row
 from stepwatch.cli.series import StoredSeries
 from stepwatch.cli.store import RECORD, Store
@@ -33,6 +34,7 @@ class Attempt(Mapping[str, StoredSeries]):
         rewinds: Where the log went back.
         pacing_key: Whose steps tell that: the loss, or else the key with the most values. One key
             decides, because hosts mix the rows of writers that count steps in their own ways.
+            The learning rate only tells of it sooner.
     """
 
     def __init__(self, rows: Iterable[Row], file: IO[bytes]) -> None:
@@ -40,6 +42,8 @@ class Attempt(Mapping[str, StoredSeries]):
         counts = store.counts
         self.pacing_key = loss_key(counts) or max(counts, key=counts.__getitem__, default="")
         turns = _find_turns(store, self.pacing_key)
+        if rate := max(filter(is_learning_rate, counts), key=counts.__getitem__, default=None):
+            turns = _told_sooner(turns, store, self.pacing_key, rate)
         self.rewinds = list(map(Rewind, turns["step"][:, 0].tolist(), turns["step"][:, 1].tolist()))
         # The new attempt may have logged other keys of its first step just before the pacing key.
         self._last_rows = (turns["row"] - [0, 1]).ravel()
@@ -88,6 +92,26 @@ def _find_turns(store: Store, key: str) -> np.ndarray:
             is_turn = goes_back(after["step"], before["step"])
             turns.append(np.stack([before[is_turn], after[is_turn]], axis=1))
     return np.concatenate(turns)
+
+
+def _told_sooner(turns: np.ndarray, store: Store, key: str, rate: str) -> np.ndarray:
+    """A resumed run may log its `rate` long before its next `key`. No evaluation logs a rate."""
+    # After the last record of `key`, a turn may be still to come.
+    ahead = np.array([[(0, 0, 0), (MAX_STEP, MAX_STEP, 0)]], RECORD)
+    ahead[0, 0] = deque(store.as_written(key), maxlen=1)[0][-1]
+    gaps, sooner, replaced = np.concatenate([turns, ahead]), [], []
+    for turn in _find_turns(store, rate):
+        place = gaps["row"][:, 1].searchsorted(turn["row"][0], side="right")
+        (left, to), (its_left, its_to) = turn, gaps[place]
+        is_in_gap = its_left["row"] < to["row"] < its_to["row"]
+        counts_steps = left["step"] > its_left["step"] // 2  # And not epochs.
+        if is_in_gap and counts_steps and to["step"] < min(left["step"], its_to["step"]):
+            for field in "row", "step":
+                left[field] = max(left[field], its_left[field])
+            sooner.append(turn[None])
+            replaced.append(place)
+    turns = np.concatenate([np.delete(gaps, [*replaced, len(turns)], axis=0), *sooner])
+    return turns[turns["row"][:, 1].argsort()]
 
 
 @contextmanager

@@ -92,6 +92,8 @@ def _outlived(review: Review, failure: Failure, file: Path) -> str | None:
         return f"the log goes on to step {last}"
     if not failure.rows or not any(each.left >= max(failure.rows) for each in attempt.rewinds):
         return None
+    if key not in attempt:
+        return "the latest attempt does not have its rows"
     steps, values = attempt[key].at(list(failure.rows))
     ours = dict(zip(steps.tolist(), values.tolist(), strict=True))
     if any(key in row and not _alike(ours.get(at), row[key]) for at, row in failure.rows.items()):

@@ -57,7 +57,9 @@ HEALTHY = {
     "solved": {"train/loss": 0.9**STEPS, "grad/l2": 0.9**STEPS},
     "wobbles at 0": {"train/loss": since(900, 1e-3 * NORM, 2 * 0.98**STEPS)},
     "began converged": {"train/loss": 0.2 * noise(2)},
-    "fine-tuned": {"train/loss": 2 * noise(2), "learning_rate": 1e-5 * ONES},
+    "solved, and rounded": {"train/loss": (2 * 0.98**STEPS).round(4)},
+    "a policy's loss of 0": {"train/loss": 0 * ONES, "reward": NORM},
+    "a rate that is rounded to 0": {"lr": 0 * ONES},
     "warming up": {"train/loss": 2 * noise(2), "lr": 1e-6 * STEPS},
     "a GAN": {"train/loss": since(600, 3, 2) * noise(2), "d_loss": NORM},
     "frozen": layers(a=0 * NORM, b=NORM),
@@ -87,6 +89,7 @@ BROKEN = {
     "train/loss diverges from step 11": {"train/loss": since(1180, 7e10, LOSS)},
     "train/loss diverges": {"train/loss": -growing(0, 0.02)},
     "train/loss never falls": {"train/loss": 2.3 * noise(2)},
+    "train/loss is exactly 0 from step 600": {"train/loss": since(600, 0, LOSS)},
     "NaN or infinity first at step 900": {"train/loss": since(900, np.nan, LOSS)},
     "NaN or infinity first at step 800": {"grad_norm": since(800, np.inf, NORM)},
     "Gradients vanish from step": {"grad/l2": 0 * NORM},
@@ -95,6 +98,9 @@ BROKEN = {
         "grad/l2": since(500, 0, NORM),
     },
     "Gradients vanish in a from step 500": layers(a=since(500, 1e-9, NORM), b=NORM),
+    "Gradients vanish in a from step 300": layers(
+        a=since(300, np.isin(STEPS, [440, 600, 1180]), NORM), b=NORM
+    ),
     "Gradients explode from": {"grad/l2": NORM * growing(900, 0.05)},
     "Gradients explode in a from": {"grad/l2/a": NORM * growing(900, 0.05), "grad/l2/b": NORM},
     "eval/loss/x rises while train/loss falls": {"eval/loss/x": 3 + (STEPS / 900 - 0.3) ** 2},
@@ -116,6 +122,65 @@ def test_a_fault_has_its_steps_and_a_next_thing_to_try(check, title, every):
 def test_a_log_of_three_rows_can_blow_up(check):
     alarms = check({"train/loss": since(3, 7e10, 2)}, last=3)[1]
     assert alarms == ["FAULT: train/loss diverges from step 3"]
+
+
+def test_a_few_rows_that_end_far_above_their_start(check):
+    for factor, alarm in [
+        (100, "FAULT: train/loss diverges from step 900"),
+        (4, "WARNING: train/loss may be diverging from step 900"),
+    ]:
+        assert check({}, every=100, loss=since(900, factor * LOSS, LOSS))[1] == [alarm]
+    assert check({}, every=100)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("rate", "every", "severity"),
+    [(1e-3, 10, "FAULT"), (5e-5, 10, "WARNING"), (1e-3, 100, "WARNING"), (0, 300, "FAULT")],
+)
+def test_a_flat_loss_is_no_all_clear(check, rate, every, severity):
+    _, alarms = check({"learning_rate": rate * ONES}, every, loss=10.8 * noise(2, 0.001))
+    assert alarms == [f"{severity}: train/loss never falls"]
+
+
+def test_first_values_that_are_high_by_chance_are_no_fall(check):
+    loss = during(1, 4, 2.3 * 1.02, 2.3 * noise(2, 0.01))
+    assert check({}, loss=loss)[1] == ["WARNING: train/loss never falls"]
+
+
+def test_a_loss_that_is_always_0_is_a_warning(check):
+    assert check({}, every=20, loss=0 * ONES)[1] == [
+        "WARNING: train/loss is exactly 0 from step 20"
+    ]
+
+
+OVERFIT = [2.4, 2.2, 2.1, 2.3, 2.5, 2.7, 2.9, 3.1]
+
+
+@pytest.mark.parametrize(
+    ("steps", "values", "best"),
+    [
+        (range(8), OVERFIT, 2),
+        ([*range(140, 1200, 140), 1201], OVERFIT, 420),
+        ([*range(150, 1201, 150), 1201], [*OVERFIT, min(OVERFIT)], 450),
+        (range(8), sorted(OVERFIT, reverse=True), None),
+    ],
+    ids=["by epoch", "by step", "the best checkpoint again", "healthy by epoch"],
+)
+def test_overfitting_however_evaluations_are_logged(stepwatch, write_log, steps, values, best):
+    rows = [{"step": step, "loss": 2 - step / 1000} for step in range(0, 1200, 10)]
+    rows += [{"step": step, "val_loss": value} for step, value in zip(steps, values, strict=True)]
+    code, out, _ = stepwatch("check", write_log("run.jsonl", rows))
+    assert code == (best is not None)
+    assert bool(code) == (f"from 2.1 at step {best} to 3.1" in out)
+
+
+def test_vanished_gradients_are_given_as_they_were_logged(check):
+    for left, said in [
+        (0, "exactly 0 from step 500"),
+        (2e-9, "at most 2e-09 from step 500"),
+        (np.isin(STEPS, [700, 900, 1199]), "exactly 0 in 698 of 701 rows from step 500"),
+    ]:
+        assert f"grad/l2 is {said}" in check({"grad/l2": since(500, left, NORM)})[0]
 
 
 def test_the_first_layer_is_named(check):
@@ -152,7 +217,7 @@ def test_the_hosts_names(check, loss, evaluation, norm):
     curves = {loss: LOSS, evaluation: STEPS, norm: 0 * NORM, "loss_scale": STEPS}
     out, alarms = check(curves, every=20, loss=None)
     assert alarms[1:] == [f"FAULT: {evaluation} rises while {loss} falls"]
-    assert f"{norm} is at most" in out
+    assert f"{norm} is exactly 0" in out
 
 
 def test_spikes_are_seven_sigmas_from_the_thousand_values_before(stepwatch, write_log):

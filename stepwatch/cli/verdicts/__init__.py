@@ -7,7 +7,15 @@ import numpy as np
 
 from stepwatch.cli.series import StoredSeries
 from stepwatch.cli.text import listing
-from stepwatch.cli.verdicts import gradients, incidents, loss, machine, nonfinite
+from stepwatch.cli.verdicts import (
+    divergence,
+    gradients,
+    incidents,
+    learning,
+    machine,
+    nonfinite,
+    overfitting,
+)
 from stepwatch.cli.verdicts.evidence import Evidence
 from stepwatch.cli.verdicts.verdict import CannotCheck, GuardRecord, Judgement, Severity, Verdict
 
@@ -15,13 +23,13 @@ __all__ = ["Judgement", "Severity", "Verdict", "judge"]
 
 _CHECKS = {
     "NaN and infinity": nonfinite.nonfinite,
-    "divergence": loss.divergence,
+    "divergence": divergence.divergence,
     "guards' findings": incidents.findings,
-    "a loss that never falls": loss.never_falls,
+    "a loss that never falls": learning.never_falls,
     "vanishing gradients": gradients.vanishing,
     "exploding gradients": gradients.exploding,
     "gradients by layer": gradients.by_layer,
-    "overfitting": loss.overfitting,
+    "overfitting": overfitting.overfitting,
     "growing memory": machine.memory_growth,
     "falling throughput": machine.slowdown,
     "spikes": incidents.spikes,

@@ -5,13 +5,22 @@ from functools import cached_property
 
 import numpy as np
 
-from stepwatch.cli.keys import gradient_norm_key, loss_key, spiking_key, tells_of_a_game
+from stepwatch.cli.keys import (
+    gradient_norm_key,
+    is_evaluation_loss,
+    loss_key,
+    spiking_key,
+    tells_of_a_game,
+)
 from stepwatch.cli.series import Series, StoredSeries
-from stepwatch.cli.text import plural
+from stepwatch.cli.text import natural_order, plural
 from stepwatch.cli.verdicts.verdict import CannotCheck, GuardRecord
 from stepwatch.curves.instability import SHORTEST_SPAN, WINDOW, find_spikes, median
 
 OVERFLOWS, SKIPPED_STEPS = "nonfinite/overflows", "nonfinite/skipped_steps"
+MOST_OVERFLOWS_IN_A_ROW = 16  # Steps in which a scaler halves its first scale down to 1.
+FEWEST_EVALUATIONS = 4
+NOISE_WIDTHS, LEAST_FALL, PLAIN_FALL = 3.0, 0.01, 0.1
 
 _SHARE_LEFT, _NO_LOSS, _SMALL_LOSS = 0.01, 1e-4, 0.1
 
@@ -23,6 +32,7 @@ class Evidence:
         self.series, self.record = series, record
         self.counts = {key: each.size for key, each in series.items()}
         self.loss_key, self.norm_key = loss_key(self.counts), gradient_norm_key(self.counts)
+        self.evaluation_keys = sorted(filter(is_evaluation_loss, series), key=natural_order)
 
     def finite(self, key: str | None, what: str, fewest: int) -> Series:
         """The finite values of `key`, of which the check that asks needs `fewest`."""
@@ -80,6 +90,10 @@ def opening(values: np.ndarray) -> float:
     """The level of the first values that are not 0."""
     first = values[values != 0][: min(SHORTEST_SPAN, len(values) // 4 + 1)]
     return level(first) if len(first) else 0.0
+
+
+def lacks_start(steps: np.ndarray) -> bool:
+    return bool(steps[0] > max(steps[-1] / 10, steps[1] - steps[0]))
 
 
 def is_converged(loss: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from stepwatch.cli.keys import layer_of_gradient_norm
 from stepwatch.cli.series import StoredSeries
 from stepwatch.cli.text import listing, natural_order, plural
 from stepwatch.cli.verdicts.evidence import Evidence, is_converged, level, opening
-from stepwatch.cli.verdicts.scans import Stretch, stretches
+from stepwatch.cli.verdicts.scans import Stretch, stretches, turning_step
 from stepwatch.cli.verdicts.verdict import Verdict
 from stepwatch.curves.instability import SHORTEST_SPAN
 
@@ -18,7 +18,7 @@ _FEWEST = 3
 _NOTHING = 1e-10  # Far under Adam's epsilon.
 _SHARE = 1e-6  # Of the whole model's first norms.
 _EXPLOSION, _LARGE, _LAYER_GROWTH = 100, 10, 10
-_MOST_PAUSES = 3
+_MOST_PAUSES, _FLICKER = 3, 0.05
 _REVIVE = (
     "Look for dead or saturated activations, a detached tensor, a loss that is masked away, or "
     "fp16 without a loss scale. Check the initialization."
@@ -30,7 +30,7 @@ _TAME = (
 
 
 class _Stretch(NamedTuple):
-    """The steps in which a key was beyond `bound`. It `lasts` if no finite value follows."""
+    """The steps in which a key was beyond `bound`. It `lasts` if they reach the end."""
 
     first: int
     last: int
@@ -45,7 +45,7 @@ def vanishing(evidence: Evidence) -> Iterator[Verdict]:
     evidence.finite(evidence.norm_key, "gradient norm", _FEWEST)
     norm = evidence.series[str(evidence.norm_key)]
     if not _has_converged(evidence) and (stretch := _collapse(norm, _floor(evidence))):
-        yield _vanished(evidence.norm_key, stretch, "", _collapsed_layers(evidence))
+        yield _vanished(evidence, evidence.norm_key, stretch, "", _collapsed_layers(evidence))
 
 
 def exploding(evidence: Evidence) -> Iterator[Verdict]:
@@ -84,17 +84,26 @@ def by_layer(evidence: Evidence) -> Iterator[Verdict]:
     if collapsed and (collapsed[key := _worst(collapsed)].lasts or not told):
         alike = {k: each for k, each in collapsed.items() if each.lasts == collapsed[key].lasts}
         where = f"{len(alike)} of {len(keys)} layers" if alike.keys() - {key} else None
-        yield _vanished(key, alike[key], f" in {where or layer_of_gradient_norm(key)}", alike)
+        yield _vanished(
+            evidence, key, alike[key], f" in {where or layer_of_gradient_norm(key)}", alike
+        )
 
 
 def _vanished(
-    key: str | None, stretch: _Stretch, where: str, layers: dict[str, _Stretch]
+    evidence: Evidence, key: str | None, stretch: _Stretch, where: str, layers: dict[str, _Stretch]
 ) -> Verdict:
     layers = {k: each for k, each in layers.items() if each.last >= stretch.first}
+    highest, count, total = 0.0, 0, 0
+    for steps, values in evidence.series[str(key)].finite_pieces():
+        values = values[(stretch.first <= steps) & (steps <= stretch.last)]
+        low = values[values <= stretch.bound]
+        highest, count, total = low.max(initial=highest), count + len(low), total + len(values)
+    size = f"at most {highest:.2g}" if highest else "exactly 0"
+    share = f" in {count} of {total} rows" * (count < total)
     return Verdict(
         "fault" if stretch.lasts else "warning",
         f"Gradients vanish{where} from step {stretch.first}",
-        f"{key} is at most {stretch.bound:.2g} {stretch}.{_name_first(layers)}",
+        f"{key} is {size}{share} {stretch}.{_name_first(layers)}",
         _REVIVE,
         sorted({stretch.first, stretch.last, *(each.first for each in layers.values())}),
         key,
@@ -138,8 +147,20 @@ def _collapse(norm: StoredSeries, floor: float) -> _Stretch | None:
     if len(found) > _MOST_PAUSES:  # As an expert or a task's head, which not every step uses.
         second = sorted(each.size for each in found)[-2]
         found = [each for each in found if each.size > SHORTEST_SPAN * second]
+        if not any(each.lasts for each in found) and (dead := _flickers(norm, floor)):
+            return dead
     # Behind a layer that starts at zero, as in LoRA, gradients begin late.
     return _longest([each for each in found if each.lasts or not each.opens], floor)
+
+
+def _flickers(norm: StoredSeries, floor: float) -> _Stretch | None:
+    """Dead units fire for a rare input. Unlike a rare expert, they began with every step."""
+    steps, values = norm.finite()
+    is_alive = values > floor
+    if not is_alive[:SHORTEST_SPAN].all() or is_alive[len(values) // 2 :].mean() > _FLICKER:
+        return None
+    first = turning_step(norm.finite_pieces(), lambda x: np.where(x > floor, -1, 1))
+    return _Stretch(first, int(steps[-1]), True, floor)
 
 
 def _foremost(found: Iterator[Stretch]) -> list[Stretch]:

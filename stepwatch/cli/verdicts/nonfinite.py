@@ -8,12 +8,18 @@ import numpy as np
 
 from stepwatch.cli.keys import counts_nonfinite, is_evaluation_loss, is_gradient
 from stepwatch.cli.text import listing, name_steps, natural_order, plural
-from stepwatch.cli.verdicts.evidence import OVERFLOWS, SKIPPED_STEPS, Evidence
+from stepwatch.cli.verdicts.evidence import (
+    MOST_OVERFLOWS_IN_A_ROW,
+    OVERFLOWS,
+    SKIPPED_STEPS,
+    Evidence,
+    is_converged,
+    level,
+)
 from stepwatch.cli.verdicts.scans import Tally, stretch_at_end
 from stepwatch.cli.verdicts.verdict import CannotCheck, Severity, Verdict
 
 _MOST_VERDICTS = 6
-_MOST_OVERFLOWS_IN_A_ROW = 16  # Steps in which a scaler halves its first scale down to 1.
 _LOCATE = "Run again with NonFiniteGuard(locate=True), which names the first module to go bad."
 
 
@@ -39,6 +45,7 @@ def nonfinite(evidence: Evidence) -> Iterator[Verdict]:
             found = np.union1d(found, harmless.steps)
             most = max(most, harmless.count if harmless.count > len(harmless.steps) else 0)
     yield from _verdicts(groups)
+    yield from _hidden_by_zeros(evidence)
     if skips:
         # Tallies that kept only their first steps can't tell how many they share.
         count, steps = max(most, len(found)), Tally([found]).steps
@@ -53,6 +60,31 @@ def nonfinite(evidence: Evidence) -> Iterator[Verdict]:
         )
 
 
+def _hidden_by_zeros(evidence: Evidence) -> Iterator[Verdict]:
+    """A loss that is truly solved comes near 0 first."""
+    if (key := evidence.loss_key) is None or evidence.why_loss_need_not_fall:
+        return
+    zeros = stretch_at_end(evidence.series[key].pieces(), lambda values: values == 0)
+    if not zeros or zeros.size < 2:
+        return
+    steps, values = evidence.series[key].finite()
+    before = values[steps < zeros.first]
+    last = np.abs(before[-5:])
+    if len(before) and (is_converged(before) or last.min() <= 0.01 * min(abs(before[0]), 1)):
+        return
+    is_sudden = zeros.size > 2 and len(last) == 5 and last[-1] > max(level(last) / 2, 0.1)
+    yield Verdict(
+        "fault" if is_sudden else "warning",
+        f"{key} is exactly 0 from step {zeros.first}",
+        (f"It drops from {before[-1]:.4g}, and" if len(before) else "It")
+        + f" stays at 0 to the end, at step {zeros.last}. Hugging Face's Trainer logs NaN as 0.",
+        "Run again with logging_nan_inf_filter=False or NonFiniteGuard, and check that the labels "
+        "are not all masked.",
+        [zeros.first],
+        key,
+    )
+
+
 def _bad_steps(evidence: Evidence, key: str) -> tuple[Tally, Tally]:
     """Those that did harm, and those at which gradients overflowed and did none."""
     series, harmful, harmless = evidence.series[key], Tally(), Tally()
@@ -64,7 +96,7 @@ def _bad_steps(evidence: Evidence, key: str) -> tuple[Tally, Tally]:
 
     # Steps that were skipped are told of apart, unless the run no longer takes any.
     end, stuck_from = stretch_at_end(series.pieces(), is_bad), math.inf
-    if end and end.size > 2 and end.last - end.first >= _MOST_OVERFLOWS_IN_A_ROW:
+    if end and end.size > 2 and end.last - end.first >= MOST_OVERFLOWS_IN_A_ROW:
         stuck_from = end.first
     for steps, values in series.pieces():
         at, stuck = steps[is_bad(values) & (steps < stuck_from)], steps[steps >= stuck_from]

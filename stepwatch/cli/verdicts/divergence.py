@@ -1,4 +1,4 @@
-"""Verdicts on the training and evaluation losses."""
+"""Verdicts on a training loss that rises."""
 
 import math
 from collections.abc import Iterator
@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.cli.keys import is_evaluation_loss, is_learning_rate
-from stepwatch.cli.series import Series, StoredSeries
-from stepwatch.cli.text import natural_order
-from stepwatch.cli.verdicts.evidence import Evidence, is_converged, level, opening
+from stepwatch.cli.series import StoredSeries
+from stepwatch.cli.verdicts.evidence import Evidence, is_converged, lacks_start, level
 from stepwatch.cli.verdicts.scans import stretch_at_end, turning_step
 from stepwatch.cli.verdicts.verdict import CannotCheck, Verdict
 from stepwatch.curves.instability import (
@@ -20,16 +18,11 @@ from stepwatch.curves.instability import (
     Divergence,
     Rise,
     is_recovering,
-    noise_of,
 )
 from stepwatch.curves.loss import LossCurve
 
-_FEWEST_FOR_A_TREND, _FEWEST_STEPS, _FEWEST_EVALUATIONS = 2 * SHORTEST_SPAN, 100, 4
-_MOST_JUDGED = 4000
-_NOISE_WIDTHS, _LEAST_FALL, _PLAIN_FALL = 3.0, 0.01, 0.1
-_COIN_TOSS = 0.65  # Just under the cross-entropy of guessing between two classes.
-_FINE_TUNING_RATE = 1e-4
-_LEAST_EVALUATION_RISE, _LEAST_SHARE_OF_FALL = 0.1, 0.03
+_FEWEST_FOR_A_TREND, _MOST_JUDGED = 2 * SHORTEST_SPAN, 4000
+_ENDS = 3  # Values that tell where a short log begins, and where it ends.
 _GO_BACK = (
     "Go back to a checkpoint from before the rise, lower the learning rate, or check the data."
 )
@@ -55,7 +48,7 @@ def divergence(evidence: Evidence) -> Iterator[Verdict]:
     if verdict is None or verdict.severity != "fault":
         verdict = _blow_up(key, loss, only_vast=bool(excuse)) or verdict
     if verdict is None and not excuse and matters:
-        verdict = _relapse(key, loss)
+        verdict = _relapse(key, loss) or _ends_high(key, loss)
     if verdict:
         yield verdict
     elif excuse:
@@ -158,7 +151,7 @@ def _relapse(key: str | None, loss: StoredSeries) -> Verdict | None:
     """A young run that has lost all it had learned. SpikeGuard takes its steep fall for noise."""
     steps, values = loss.finite()
     size = max(SHORTEST_SPAN, len(values) // 20)
-    if len(values) < 4 * size or values.min() <= 0 or _lacks_start(steps):
+    if len(values) < 4 * size or values.min() <= 0 or lacks_start(steps):
         return None
     began, recent = values[: SHORTEST_SPAN // 2].max(), values[-2 * size :]
     parts = values[: len(values) // size * size].reshape(-1, size)
@@ -177,108 +170,21 @@ def _relapse(key: str | None, loss: StoredSeries) -> Verdict | None:
     )
 
 
-def never_falls(evidence: Evidence) -> Iterator[Verdict]:
-    key = evidence.loss_key
-    steps, values = evidence.finite(key, "training loss", _FEWEST_FOR_A_TREND)
-    evaluations = [evidence.series[k].finite().values for k in _evaluation_keys(evidence)]
-    falls = _ever_falls(values)
-    if falls or any(len(each) >= _FEWEST_EVALUATIONS and _ever_falls(each) for each in evaluations):
-        return
-    if excuse := evidence.why_loss_need_not_fall:
-        raise CannotCheck(excuse)
-    if values.min() < 0 < values.max():
-        raise CannotCheck(f"{key} has both signs, and need not fall")
-    if steps[-1] - steps[0] + 1 < _FEWEST_STEPS:
-        raise CannotCheck(f"it takes {_FEWEST_STEPS} steps")
-    if _lacks_start(steps):
-        raise CannotCheck("the log lacks the start of the run")
-    rates = [evidence.series[k].finite().values for k in evidence.series if is_learning_rate(k)]
-    if any(len(each) > 1 and each[-1] > each[:-1].max() for each in rates):
-        raise CannotCheck("the learning rate is still warming up")
-    if falls is None:
-        raise CannotCheck(f"{key} is too noisy")
-    tenth = len(values) // 10
-    first, last = level(values[:tenth]), level(values[-tenth:])
-    rate = max((float(each.max()) for each in rates if len(each)), default=math.inf)
-    is_stuck = rate == 0 or (values.min() == values.max() != 0)
-    may_be_converged = not is_stuck and (first < _COIN_TOSS or rate <= _FINE_TUNING_RATE)
-    may_warm_up = not (is_stuck or rates) and steps[-1] < 2 * _FEWEST_STEPS
-    yield Verdict(
-        "note" if may_be_converged else "warning" if may_warm_up else "fault",
-        f"{key} never falls",
-        f"It begins around {first:.4g} at step {steps[0]}, ends around {last:.4g} at step "
-        f"{steps[-1]}, and is never clearly lower."
-        + " The learning rate is 0 throughout." * (rate == 0)
-        + " That is right if the model began converged." * may_be_converged,
-        "Check the learning rate, that the optimizer holds the model's parameters, and that the "
-        "labels belong to the inputs. Then try to overfit one batch.",
-        [int(steps[0]), int(steps[-1])],
+def _ends_high(key: str | None, loss: StoredSeries) -> Verdict | None:
+    """The guards' rules wait for more values than a log with few rows may have."""
+    steps, values = loss.finite()
+    if not 2 * _ENDS <= len(values) < PATIENCE or values.min() <= 0:
+        return None
+    began, end = values[:_ENDS].max(), values[-_ENDS:].min()
+    is_sure = end > 10 * max(began, 1)
+    if not is_sure and (end <= max(2 * began, 0.1) or len(values) >= 2 * _FEWEST_FOR_A_TREND):
+        return None
+    start = int(steps[np.flatnonzero(values <= began)[-1] + 1])
+    return Verdict(
+        "fault" if is_sure else "warning",
+        f"{key} {'diverges' if is_sure else 'may be diverging'} from step {start}",
+        f"It began at {values[0]:.4g}, and ends at {values[-1]:.4g} at step {steps[-1]}.",
+        _GO_BACK,
+        [start],
         key,
     )
-
-
-def _lacks_start(steps: np.ndarray) -> bool:
-    return bool(steps[0] > steps[-1] / 10)
-
-
-def _ever_falls(values: np.ndarray) -> bool | None:
-    """Whether any quarter lies below the first values. `None` if noise could hide a plain fall."""
-    values = values[np.argmax(values != 0) :] / (np.abs(values).max() or 1.0)
-    if not (quarter := len(values) // 4):
-        return None
-    lowest = min(float(part.mean()) for part in np.array_split(values, 4))
-    noise = noise_of(values, lag=1)
-
-    def margin(count: int) -> float:
-        return _NOISE_WIDTHS * noise * math.sqrt(1 / count + 1 / quarter)
-
-    # A fall may be over after one value, or show only in the mean of many.
-    for count in (*(2**power for power in range(quarter.bit_length())), quarter):
-        if values[:count].mean() - lowest > max(margin(count), _LEAST_FALL * abs(lowest)):
-            return True
-    return False if margin(quarter) <= _PLAIN_FALL * abs(lowest) else None
-
-
-def overfitting(evidence: Evidence) -> Iterator[Verdict]:
-    keys = _evaluation_keys(evidence)
-    fullest = max(keys, key=evidence.counts.__getitem__, default=None)
-    evidence.finite(fullest, "evaluation loss", _FEWEST_EVALUATIONS)
-    loss = evidence.finite(evidence.loss_key, "training loss", _FEWEST_EVALUATIONS)
-    for key in keys:
-        steps, values = evidence.series[key].finite()
-        if len(steps) < _FEWEST_EVALUATIONS:
-            continue
-        best = int(values.argmin())
-        lowest = values[best]
-        # The lowest of noisy values is low by chance. A smooth curve has no second differences.
-        noise = level(np.abs(np.diff(values, 2))) if len(values) >= SHORTEST_SPAN else 0.0
-        margin = max(
-            _LEAST_EVALUATION_RISE * abs(lowest),
-            _LEAST_SHARE_OF_FALL * (max(values[0], opening(loss.values)) - lowest),
-            _NOISE_WIDTHS * noise,
-        )
-        before, after = _level_near(loss, steps[best]), _level_near(loss, steps[-1])
-        rise = values[-max(2, len(values) // 10) :].min() - lowest
-        # A slight rise beside a slight fall may be the learning rate's doing.
-        least_fall = _LEAST_FALL if rise > TOLERANCE * abs(lowest) else _PLAIN_FALL
-        if rise > margin and after < before - least_fall * abs(before):
-            yield Verdict(
-                "fault",
-                f"{key} rises while {evidence.loss_key} falls",
-                f"It goes from {lowest:.4g} at step {steps[best]} to {values[-1]:.4g} at step "
-                f"{steps[-1]}, and {evidence.loss_key} from around {before:.4g} to {after:.4g}.",
-                f"This looks like overfitting. Keep the checkpoint nearest to step {steps[best]}, "
-                "and stop earlier, regularize, or add data.",
-                [int(steps[best]), int(steps[-1])],
-                key,
-            )
-
-
-def _evaluation_keys(evidence: Evidence) -> list[str]:
-    return sorted(filter(is_evaluation_loss, evidence.series), key=natural_order)
-
-
-def _level_near(series: Series, step: int) -> float:
-    """The level of the twentieth of `series` that is nearest to `step`."""
-    nearest = np.argsort(np.abs(series.steps - step), kind="stable")[: len(series.steps) // 20 + 1]
-    return level(series.values[nearest])

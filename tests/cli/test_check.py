@@ -94,6 +94,35 @@ def test_only_the_latest_attempt_counts(stepwatch, write_log, again_from):
     assert "spike in" not in out
 
 
+def sparse(first, last, loss=1.0, steps_per_count=1):
+    """As Lightning logs: the rate at each epoch's start, and the loss at every fiftieth step."""
+    for step in range(first, last):
+        if step % 10 == 0:
+            yield {"step": step // steps_per_count, "lr-Adam": 0.01}
+        if step % 50 == 49:
+            yield {"step": step, "train_loss": loss}
+
+
+@pytest.mark.parametrize("last", [140, 200])
+def test_the_learning_rate_tells_of_a_resume_before_the_next_loss(stepwatch, write_log, last):
+    rows = [*sparse(0, 120), *sparse(120, 200, "nan"), *sparse(100, last)]
+    code, out, _ = stepwatch("check", write_log("run.jsonl", rows))
+    assert code == 0
+    assert "It goes from step 199 to step 100." in out
+
+
+@pytest.mark.parametrize(
+    "after",
+    [[*sparse(100, 140, steps_per_count=10)], [{"step": 0, "val_loss": 1.0}]],
+    ids=["a rate by epoch", "an evaluation"],
+)
+def test_other_counts_of_steps_erase_nothing(stepwatch, write_log, after):
+    rows = [*sparse(0, 200, "nan", 10), {"step": 0, "val_loss": 1.0}, *after]
+    code, out, _ = stepwatch("check", write_log("run.jsonl", rows))
+    assert code == 1
+    assert "goes back" not in out
+
+
 def test_what_came_before_the_checkpoint_stays(stepwatch, write_log):
     rows = [*falling(1, 10), {"step": 10, "health/schedule": 1}, *falling(11, 40), *falling(21, 50)]
     code, out, _ = stepwatch("check", write_log("run.jsonl", rows))

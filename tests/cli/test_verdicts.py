@@ -160,7 +160,7 @@ OVERFIT = [2.4, 2.2, 2.1, 2.3, 2.5, 2.7, 2.9, 3.1]
     ("steps", "values", "best"),
     [
         (range(8), OVERFIT, 2),
-        ([*range(140, 1200, 140), 1201], OVERFIT, 420),
+        (range(150, 1201, 150), OVERFIT, 450),
         ([*range(150, 1201, 150), 1201], [*OVERFIT, min(OVERFIT)], 450),
         (range(8), sorted(OVERFIT, reverse=True), None),
     ],

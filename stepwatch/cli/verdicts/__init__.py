@@ -51,7 +51,7 @@ def judge(series: Mapping[str, StoredSeries], record: GuardRecord | None = None)
                 judgement.unchecked[name] = str(reason)
     incidents.fold_not_learning(
         found[incidents.findings],
-        diverged=found[loss.divergence],
+        diverged=found[divergence.divergence],
         lost=found[nonfinite.nonfinite],
         key=evidence.loss_key,
     )

@@ -94,6 +94,35 @@ def test_only_the_latest_attempt_counts(stepwatch, write_log, again_from):
     assert "spike in" not in out
 
 
+def sparse(first, last, loss=1.0, steps_per_count=1):
+    """As Lightning logs: the rate at each epoch's start, and the loss at every fiftieth step."""
+    for step in range(first, last):
+        if step % 10 == 0:
+            yield {"step": step // steps_per_count, "lr-Adam": 0.01}
+        if step % 50 == 49:
+            yield {"step": step, "train_loss": loss}
+
+
+@pytest.mark.parametrize("last", [140, 200])
+def test_the_learning_rate_tells_of_a_resume_before_the_next_loss(stepwatch, write_log, last):
+    rows = [*sparse(0, 120), *sparse(120, 200, "nan"), *sparse(100, last)]
+    code, out, _ = stepwatch("check", write_log("run.jsonl", rows))
+    assert code == 0
+    assert "It goes from step 199 to step 100." in out
+
+
+@pytest.mark.parametrize(
+    "after",
+    [[*sparse(100, 140, steps_per_count=10)], [{"step": 0, "val_loss": 1.0}]],
+    ids=["a rate by epoch", "an evaluation"],
+)
+def test_other_counts_of_steps_erase_nothing(stepwatch, write_log, after):
+    rows = [*sparse(0, 200, "nan", 10), {"step": 0, "val_loss": 1.0}, *after]
+    code, out, _ = stepwatch("check", write_log("run.jsonl", rows))
+    assert code == 1
+    assert "goes back" not in out
+
+
 def test_what_came_before_the_checkpoint_stays(stepwatch, write_log):
     rows = [*falling(1, 10), {"step": 10, "health/schedule": 1}, *falling(11, 40), *falling(21, 50)]
     code, out, _ = stepwatch("check", write_log("run.jsonl", rows))
@@ -138,6 +167,25 @@ def test_a_folder_gives_each_log_its_findings_once(stepwatch, write_log):
     assert "HealthGuard's not_learning: The loss need not fall." in first
     assert second.count("FAULT") == 1
     assert "FAULT: schedule at step 9\n  Never stepped." in second
+
+
+@pytest.mark.parametrize(
+    ("late", "message", "title"),
+    [
+        (900, "The loss blew up.", "train/loss diverges from step 51"),
+        ("nan", "The loss has been NaN.", "NaN or infinity first at step 51"),
+        (0.1, "The loss blew up.", "not_learning at step 70"),
+    ],
+)
+def test_a_loss_that_went_wrong_is_one_fault(late, message, title, stepwatch, write_log):
+    finding = {"check": "not_learning", "step": 70, "message": message}
+    write_log("out/findings.json", json.dumps({"format": 1, "findings": [finding]}).encode())
+    rows = [{"step": s, "train/loss": 2 - s / 100 if s <= 50 else late} for s in range(1, 200)]
+    write_log("out/rows.jsonl", rows)
+    out = stepwatch("check", "out").out
+    assert [line for line in out.splitlines() if "FAULT" in line] == [f"FAULT: {title}"]
+    assert "not_learning at step 70" in out
+    assert message in out
 
 
 def test_a_key_cannot_drive_the_terminal_or_begin_a_line(stepwatch, write_log):

@@ -11,7 +11,7 @@ FLOORS_TESTS ?= tests/conformance tests/examples tests/cli tests/integrations \
 # The parts of `make gpu` that run side by side. What they ignore needs a host or an extra.
 GPU_TESTS_training := tests/gpu
 GPU_TESTS_graphs := tests/graphs --ignore=tests/graphs/test_compile.py
-GPU_TESTS_kernels := tests/metrics/kernels tests/benchmarks/test_benchmark.py
+GPU_TESTS_kernels := tests/metrics/kernels tests/loss/test_ledgers.py tests/benchmarks/test_benchmark.py
 
 .PHONY: demo test lint packaging floors bench mistakes gpu
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler
 
+from stepwatch.compat.tensors import foreach_copy_
 from stepwatch.compat.trees import tensors_in
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import name_loader
@@ -166,9 +167,9 @@ class MicrobatchLoss(Callback):
     def _catch_up(self) -> None:
         if steps := vars(self).get("_steps"):
             self._steps = []
-            sums = torch.stack(steps).sum(0)
-            self._epoch[0].add_(sums[TOTAL])
-            self._epoch[1].add_(sums[DIVISOR])
+            # One after another, so that no bit depends on how many have waited.
+            terms = torch.stack(self._epoch)[None], torch.stack(steps)[:, TOTAL : DIVISOR + 1]
+            foreach_copy_(self._epoch, torch.cat(terms).cumsum(0)[-1].unbind())
 
     def _add_microbatch(self, state: State) -> None:
         progress, loss = state.progress, self._pass_loss

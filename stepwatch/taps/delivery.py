@@ -23,6 +23,7 @@ deliveries: list["Delivery"] = []  # That of each run in progress.
 
 
 def require_activation(source: str, module: str, *tensors: Tensor | None) -> None:
+    source = "output" if source == "residual" else source  # Its input has been copied by now.
     present = [tensor for tensor in tensors if tensor is not None]
     require_memory(present, lambda _: f"The {source!r} of {module or 'the model'}")
 

@@ -44,7 +44,9 @@ def test_the_gpu_row_needs_no_host():
 
 @pytest.mark.filterwarnings("ignore:.*the step runs eagerly")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_gpu_rows_code_runs(device):
+def test_the_gpu_rows_code_runs(device, monkeypatch):
+    if device == "cpu":  # The profiler does not see the CPU's fused kernel.
+        monkeypatch.setenv("STEPWATCH_KERNEL", "portable")
     figures = list(gpu.gpu(Bench(quick=True), device))
     assert [figure.at_most for figure in figures] == [1.2, 1.2, 6, 10, 2, *[None] * 8, 2, 1]
     assert all(figure.value > 0 for figure in figures[:5])

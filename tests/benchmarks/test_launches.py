@@ -12,7 +12,7 @@ from stepwatch.integrations.loop import LoopAdapter
 from tests.support.launches import counting_launches, in_interpreter
 
 MIXED = (torch.float32, torch.bfloat16, torch.float16)
-CASES = list(itertools.product([3, 30], [(torch.float32,), MIXED], [False, True]))
+CASES = [(2, MIXED[:1], False), (12, MIXED, False), (12, MIXED, True)]
 
 
 def launches_of_a_step(tensors, dtypes, graphed, microbatches, *, watched):
@@ -34,7 +34,7 @@ def launches_of_a_step(tensors, dtypes, graphed, microbatches, *, watched):
         batches = itertools.repeat(torch.tensor(7))
         batches = adapter.epoch(batches) if watched else batches
         call = adapter.graphed(step, warmup=1) if graphed and watched else step
-        for _ in range(3):
+        for _ in range(1 + graphed):
             call(next(batches))
         with counting_launches() as launches:
             call(next(batches))

@@ -96,7 +96,7 @@ def passes_of_an_update(callbacks, loss=sw.weighted_loss, before=lambda model: N
     optimizer = Idle(model.parameters())
     with LoopAdapter(callbacks, model=model, optimizer=optimizer, sinks=[]) as loop:
         for step in loop.epoch(range(1, steps + 1)):
-            loss(squares(model), 6 + step).backward()
+            loss(squares(model), 9 + step).backward()  # A power of two would need no scaling.
             with passes() if step == steps else ExitStack() as found:
                 before(model)
                 optimizer.step()
@@ -137,6 +137,11 @@ def test_the_recommended_callbacks_and_more_share_one_pass(fused, options, expec
 def test_nothing_is_read_when_nobody_is_due(fused, loss, expected):
     callbacks = [sw.MicrobatchLoss(), sw.GradientStats(every=2), sw.OptimizerStats(every=2)]
     assert passes_of_an_update(callbacks, loss, steps=3) == expected
+
+
+def test_a_factor_of_one_leaves_the_gradients_alone(fused):
+    steady = lambda total, _: sw.weighted_loss(total, 8)  # noqa: E731
+    assert passes_of_an_update([sw.MicrobatchLoss()], steady, steps=2) == []
 
 
 def test_a_hook_that_may_change_gradients_costs_a_pass_only_when_it_runs(fused):

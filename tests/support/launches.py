@@ -114,6 +114,7 @@ def simulated_gpu() -> Iterator[None]:
     with ExitStack() as stack:
         for each in (
             patch.dict(os.environ, STEPWATCH_KERNEL="triton"),
+            patch("stepwatch.metrics.kernels.choice.check_kernel"),  # The kernels' tests run it.
             patch.object(InterpretedFunction, "run", run_as_operator),
             patch.object(Uploader, "__call__", upload_as_operator),
             patch("stepwatch.integrations.loop.graph_for", lambda device: RecordedGraph()),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from stepwatch.compat.tensors import count_dispatch_modes, foreach_copy_
+from stepwatch.compat.tensors import count_dispatch_modes, count_function_modes, foreach_copy_
 from stepwatch.metrics.kernels.choice import fused_kernel_name, load_fused_kernel
 from stepwatch.metrics.kernels.columns import clear_rows, join_rows
 from stepwatch.metrics.kernels.freed import require_memory
@@ -144,7 +144,8 @@ class DeviceKernels:
         self, tensors: Sequence[Tensor], joined: bool, scale: Tensor | None, moments: bool
     ) -> Tensor:
         if scale is not None:
-            may_read = self._on_cpu and scale.is_cpu and not count_dispatch_modes()
+            is_seen = count_dispatch_modes() or count_function_modes()
+            may_read = self._on_cpu and scale.is_cpu and not is_seen
             if not (may_read and scale.item() == 1):
                 multiply(tensors, scale)
         with torch.no_grad():

@@ -12,6 +12,8 @@ from stepwatch.metrics.kernels.columns import fold_rows, join_rows
 def owners_of(groups: tuple[int, ...], size: int, device: torch.device) -> Tensor:
     """Return where a state's rows go, and then the new ones. Those left out go to a spare row."""
     owners = [*range(size), *(size if group < 0 else group for group in groups)]
+    if torch.compiler.is_compiling():
+        return torch.tensor(owners, device=device)
     # No upload on a CPU, where a recording may be the first to miss the fused kernel.
     with no_torch_function(), no_dispatch_modes():
         on_host = torch.tensor(owners, device="cpu")

@@ -10,8 +10,8 @@ from array import array
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from ctypes import c_double
 from functools import cache
-from typing import cast
 
 import numpy as np
 import torch
@@ -52,7 +52,9 @@ class NumbaKernel:
         count, width = len(spans.counts), row_width(moments)
         size = 1 if joined else count
         summary = self._empty_rows(size, width)
-        factor = 1.0 if scale is None else cast(float, scale.tolist())
+        if scale is not None and scale.dtype is not torch.float64:
+            raise TypeError(f"Expected a scale of torch.float64, and got one of {scale.dtype}.")
+        factor = 1.0 if scale is None else c_double.from_address(scale.data_ptr()).value
         if due is None or due or factor != 1:
             self._read(summary, width, spans, [0] * count if joined else range(count), factor, None)
         return summary

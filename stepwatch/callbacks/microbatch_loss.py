@@ -1,11 +1,13 @@
 """The exact loss and gradient of a step."""
 
-from typing import Any, cast, get_args
+from collections.abc import Mapping
+from typing import Any, Self, cast, get_args
 
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler
 
+from stepwatch.compat.metrics import unsynced_copy
 from stepwatch.compat.tensors import foreach_copy_
 from stepwatch.compat.trees import tensors_in
 from stepwatch.core.callback import Callback, Declaration
@@ -29,6 +31,7 @@ _OTHER_BATCHES = (
     "averaged, as data_parallel_group=."
 )
 _SUMS = reductions.sums(1)
+_STEPS_AT_ONCE = 100
 
 
 class StepLoss(StepAccumulator):
@@ -55,6 +58,11 @@ class StepLoss(StepAccumulator):
 
     def take(self) -> Partials:
         return {"sums": Partial(_SUMS, self.sums)}
+
+    def with_states(self, merged: Mapping[Any, Partial]) -> Self:
+        copy = unsynced_copy(self, {})
+        vars(copy)["sums"] = merged["sums"].values
+        return copy
 
     def compute(self) -> Row:
         sums = self.sums.tolist()
@@ -131,10 +139,14 @@ class MicrobatchLoss(Callback):
     def on_progress(self, state: State, event: Event) -> None:
         if event.name == "late_loss":
             self._add_microbatch(state)
-        elif event.name == "report":
+        elif event.name == "report" and len(self._steps) >= _STEPS_AT_ONCE:
             self._catch_up()
         elif event.name == "discard" and self._rest is not None:
             self._rest = self._rest.masked_fill(event.detail, 0.0)
+
+    @early
+    def on_checkpoint(self, state: State) -> None:
+        self._catch_up()  # A subclass may have a `state_dict` of its own.
 
     @late
     def on_train_step_end(self, state: State) -> None:

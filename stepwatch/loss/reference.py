@@ -8,6 +8,8 @@ from torch import Tensor
 from stepwatch.compat.distributed import may_narrow_to_fp16
 from stepwatch.distributed.inventory import Inventory
 
+_WITHOUT_WEIGHT = 256.0
+
 
 class Reference:
     """A power of two near a rank's weight in recent steps.
@@ -20,6 +22,10 @@ class Reference:
 
     def __init__(self, inventory: Inventory, value: Tensor) -> None:
         self._inventory, self.value = inventory, value
+        # Only a pipeline's last stage sees a weight, and all must begin alike.
+        self._staged = inventory.topology.stage_size < inventory.ranks.size
+        if self._staged:
+            value.fill_(_WITHOUT_WEIGHT)
         self.seeded = self._saw_fp16 = False
         self._kept: Tensor | None = None
 
@@ -31,15 +37,13 @@ class Reference:
     def seed(self, weight: Tensor, *, scaled: bool) -> None:
         """Guess the first step's. `scaled` says that the loss has a scale, as under fp16."""
         self.seeded, ranks = True, self._inventory.ranks
-        if not (self._saw_fp16 or scaled or self._model_may_use_fp16()):
+        if self._staged or not (self._saw_fp16 or scaled or self._model_may_use_fp16()):
             return
-        if self._inventory.topology.stage_size < ranks.size:
-            weight = self.value * 0  # Other stages are not here to be asked.
-        elif ranks.size > 1:
+        if ranks.size > 1:
             weight = weight.to(self.value.device) / ranks.size
             ranks.all_reduce_in_step(weight)
         usable = (weight > 0) & (weight < math.inf)
-        self.value.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), 256.0))
+        self.value.copy_(torch.where(usable, 4 * weight.log2().round().exp2(), _WITHOUT_WEIGHT))
 
     def keep(self) -> None:
         self._kept = self.value.clone()

@@ -228,9 +228,10 @@ class LossScaler:
         divisor = self._one
         if not self._was_given and microbatch.differentiated is not None:
             # These add up, so only the step's first counts in the divisor.
-            earlier = self._earlier_turns
-            so_far = self._divisor if earlier is None else self._divisor + earlier[DIVISOR]
-            loss, divisor = microbatch.differentiated, so_far.logical_not()
+            loss, earlier = microbatch.differentiated, self._earlier_turns
+            if self.kinds or earlier is not None:
+                so_far = self._divisor if earlier is None else self._divisor + earlier[DIVISOR]
+                divisor = so_far.logical_not()
         if not training and calls:
             if loss is not None and len(calls) == 1:
                 if not microbatch.loss_is_guess or calls[0].gave(loss):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.callbacks.tensor_stats import rounds
+from stepwatch.compat.metrics import children_of
 from stepwatch.distributed.names import PARAMETER_SOURCES
 from stepwatch.metrics import NamedSums, Statistic, StepAccumulator
 from stepwatch.metrics.accumulator import Partial, Partials
@@ -35,6 +36,7 @@ class SourceStatistics(StepAccumulator):
         self._with_places: list[GroupedStatistics] = []
         self.values = self._grouped(statistics)
         self.notes = NamedSums()
+        vars(self).update(children_of(self))  # Where they are found ten times as fast.
 
     def update(self, pieces: Sequence[Piece], due: Tensor | None = None) -> None:
         with torch.no_grad():

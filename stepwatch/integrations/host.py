@@ -36,6 +36,8 @@ __all__ = ["GradientSource", "Host", "Plan", "Position"]
 
 Batch = TypeVar("Batch")
 
+_PHASES = get_args(Phase)
+
 
 class Position(NamedTuple):
     """How far a trainer has got, for a run to which no state was loaded.
@@ -359,7 +361,7 @@ class Host:
         self._settings = replace(self._settings, shield=shield)
 
     def _running(self, phase: Phase = "train") -> Run:
-        if phase not in get_args(Phase):
+        if phase not in _PHASES:
             raise ValueError(f"phase must be 'train', 'eval' or 'predict', not {phase!r}.")
         if self._run is None or not self.running:
             raise RuntimeError(

@@ -69,6 +69,8 @@ class Corrector:
             loss.reference.keep()
         loss.ledger.settle(total, topology.gradient_divisor * topology.copies, topology.stage_size)
         loss.correction = loss.ledger.factor
+        # A stage with no loss has the same reference as the last, and has to save it too.
+        loss.reference.seeded |= not loss.weighted and topology.stage_size < self._size
         if had_gradients and loss.ledger.is_factor_one():
             return
         # Gradients that were there and are gone have been dropped on purpose.

@@ -90,8 +90,9 @@ class Results:
     def collect_record(self) -> None:
         """Give the microbatch what `sw.record` has left for it."""
         outputs, loss = active.take_recorded()
+        if outputs is None and loss is None:
+            return
         microbatch = self._progress.microbatch
         if microbatch and microbatch.ended and outputs is not None and self._outputs_are_read:
             raise RuntimeError(_TOO_LATE)
-        if outputs is not None or loss is not None:
-            self.supply(outputs, loss)
+        self.supply(outputs, loss)

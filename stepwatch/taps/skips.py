@@ -82,6 +82,8 @@ class Skips:
 
     def check(self) -> None:
         """Judge the step whose gradients have just become ready."""
+        if not (self._suspects or self._first_step):
+            return
         skipped = [suspect for suspect in self._suspects if self._is_skipped(suspect)]
         if skipped and not self._delivery.missed_calls():
             raise _error([suspect.site.name for suspect in skipped], skipped[0].cause)

@@ -1,7 +1,8 @@
 """Where tensors' elements lie in memory, and walking them in that order."""
 
 from collections.abc import Iterator, Sequence
-from operator import add, attrgetter, le
+from itertools import repeat
+from operator import add, attrgetter, le, mul
 from typing import NamedTuple
 
 import torch
@@ -62,8 +63,9 @@ def _usual_spans(tensors: Sequence[Tensor]) -> Spans | None:
     form, size = _FORMATS_AND_SIZES[dtypes.pop()]
     addresses, counts = list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))
     rooms = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
-    ends = map(size.__mul__, map(add, map(Tensor.storage_offset, tensors), counts))
-    held = all(addresses) and all(map(le, ends, rooms)) and not any(map(Tensor.is_neg, tensors))
+    ends = map(add, map(Tensor.storage_offset, tensors), counts)
+    fit = all(map(le, map(mul, ends, repeat(size)), rooms))
+    held = fit and all(addresses) and not any(map(Tensor.is_neg, tensors))
     if held and all(map(Tensor.is_contiguous, tensors)):
         return Spans(addresses, counts, [form] * len(counts))
     return None

@@ -135,7 +135,7 @@ class Reporter:
         for at in wanted:
             row: Row = {"step": at.step}
             try:
-                if names := [name for where, name in lacking if where == at]:
+                if lacking and (names := [name for where, name in lacking if where == at]):
                     raise _not_on_all_ranks(min(names), lacking[at, min(names)], at.step)
                 for each in queued[at]:
                     if (at, each.name) in merged:

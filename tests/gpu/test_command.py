@@ -63,7 +63,7 @@ def test_a_failed_benchmark_fails_it(tmp_path):
 
 def test_it_collects_every_gpu_test_with_only_torch_torchmetrics_and_pytest(tmp_path, request):
     paths = [word for word in make_with_a_pretend_gpu(tmp_path)[1] if "tests/" in word]
-    link_packages(tmp_path, "torch", "torchmetrics", "pytest")
+    link_packages(tmp_path, "torch", "triton", "torchmetrics", "pytest")  # A CUDA build has Triton.
     collect = "-m", "pytest", "--collect-only", "--quiet", "-m", "gpu", *paths
     done = run(sys.executable, "-S", *collect, PYTHONPATH=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr

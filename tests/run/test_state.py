@@ -102,6 +102,17 @@ def test_a_skipped_step_moves_no_weight_and_is_left_out_of_the_epochs_loss():
     assert job.column("train/epoch_loss") == pytest.approx([epoch_loss])
 
 
+def test_a_hook_is_told_only_of_the_events_that_it_names():
+    class Listens(sw.Callback):
+        @sw.hook(events=["optimizer_step"])
+        def on_progress(self, state, event):
+            heard.append(event.name)
+
+    heard = []
+    run("loop", Job(make_batches([2, 3]), [Listens()]))
+    assert heard == ["optimizer_step"] * 2
+
+
 def test_a_callback_can_ask_for_a_report():
     lengths = []
 

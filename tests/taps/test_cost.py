@@ -93,7 +93,8 @@ class Freeing(nn.Linear):
 def test_freed_memory_is_an_error_that_names_the_module(source, stats):
     model = nn.Sequential(nn.Linear(4, 4), Freeing(4, 4))
     callback = sw.TensorStats(source, stats) if stats else Receiving(source)
-    with pytest.raises(RuntimeError, match=f"The '{source}' of 1 .* memory has been freed"):
+    freed = "output" if source == "residual" else source
+    with pytest.raises(RuntimeError, match=f"The '{freed}' of 1 .* memory has been freed"):
         train(model, [callback], lambda _: model(ONES).shape)
     assert torch.is_grad_enabled()
 

@@ -23,7 +23,7 @@ _BLOCK = 2**12  # elements that stay in the cache for a second look
 _FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64 = range(4)
 _SIZES = (4, 2, 2, 8)  # of an element in each format
 _LANES = 8  # More would not fit AVX2's registers.
-_READ_AHEAD = 4096  # bytes
+_READ_AHEAD = 1536  # Bytes. On an AMD EPYC, 2,048 and 4,096 are a fifth slower.
 _COLUMNS = 8  # before the moments
 
 

@@ -111,7 +111,7 @@ class GradientPass:
             if own := [
                 (row, kept[s.parameter]) for s, row in pairs if s and s.parameter in clipped
             ]:
-                foreach_copy_(*zip(*own, strict=True))
+                foreach_copy_([row for row, _ in own], [before for _, before in own])
         self.shown = earlier
 
     def _any_odd(self) -> bool:

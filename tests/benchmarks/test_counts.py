@@ -79,9 +79,9 @@ def test_operations_a_microbatch_a_step_and_a_report(monkeypatch):
     *steps, with_report = added_operations(10)
     microbatch = added_operations(10, microbatches=2)[0] - steps[0]
     assert len(set(steps)) == 1
-    assert 0 < microbatch <= 24
-    assert 0 < steps[0] - microbatch <= 28
-    assert 0 < (with_report - steps[0]) / REPORT_EVERY <= 32
+    assert 0 < microbatch <= 14
+    assert 0 < steps[0] - microbatch <= 6
+    assert 0 < (with_report - steps[0]) / REPORT_EVERY <= 10
 
 
 class HostReads(TorchFunctionMode):

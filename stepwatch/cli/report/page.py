@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from itertools import chain
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from stepwatch.cli.report.packing import STEPS_AROUND, Focus, Packed, Source, pa
 from stepwatch.cli.report.summary import summarize
 from stepwatch.cli.review import Review
 from stepwatch.cli.text import printable
-from stepwatch.cli.verdicts import Severity, Verdict
+from stepwatch.cli.verdicts import SEVERITIES, Verdict
 from stepwatch.compat.extras import needs_extra
 
 with needs_extra("report", "jinja2", "plotly"):
@@ -54,7 +54,7 @@ def render_page(runs: Sequence[Review], names: Sequence[str]) -> Iterator[str]:
     return environment.from_string(_asset("page.html")).generate(
         runs=runs,
         labels=labels,
-        verdicts=sorted(verdicts, key=lambda pair: get_args(Severity).index(pair[1].severity)),
+        verdicts=sorted(verdicts, key=lambda pair: SEVERITIES.index(pair[1].severity)),
         summary=summarize(runs),
         sections=sections,
         model={

@@ -17,9 +17,9 @@ from stepwatch.cli.verdicts import (
     overfitting,
 )
 from stepwatch.cli.verdicts.evidence import Evidence
-from stepwatch.cli.verdicts.verdict import CannotCheck, GuardRecord, Judgement, Severity, Verdict
+from stepwatch.cli.verdicts.verdict import SEVERITIES, CannotCheck, GuardRecord, Judgement, Verdict
 
-__all__ = ["Judgement", "Severity", "Verdict", "judge"]
+__all__ = ["SEVERITIES", "Judgement", "Verdict", "judge"]
 
 _CHECKS = {
     "NaN and infinity": nonfinite.nonfinite,

@@ -1,6 +1,6 @@
 """What the checks are given."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -33,6 +33,10 @@ class Evidence:
         self.counts = {key: each.size for key, each in series.items()}
         self.loss_key, self.norm_key = loss_key(self.counts), gradient_norm_key(self.counts)
         self.evaluation_keys = sorted(filter(is_evaluation_loss, series), key=natural_order)
+
+    def fullest(self, keys: Iterable[str]) -> str | None:
+        """The one of `keys` that has the most values."""
+        return max(keys, key=self.counts.__getitem__, default=None)
 
     def finite(self, key: str | None, what: str, fewest: int) -> Series:
         """The finite values of `key`, of which the check that asks needs `fewest`."""

@@ -57,7 +57,7 @@ def exploding(evidence: Evidence) -> Iterator[Verdict]:
 def by_layer(evidence: Evidence) -> Iterator[Verdict]:
     """What the overall norm does not show."""
     keys = _layer_keys(evidence)
-    fullest = max(keys, key=evidence.counts.__getitem__, default=None)
+    fullest = evidence.fullest(keys)
     evidence.finite(fullest, "gradient norms of layers, such as grad/l2/<layer>", _FEWEST)
     norm = evidence.series[evidence.norm_key] if evidence.norm_key else None
 

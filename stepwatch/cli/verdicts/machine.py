@@ -29,8 +29,7 @@ _SECONDS_TO_WARN, _SECONDS_FOR_A_FAULT = 2, 10  # A busy machine slows any job f
 
 def memory_growth(evidence: Evidence) -> Iterator[Verdict]:
     keys = [key for key in _SIZES if key in evidence.series]
-    fullest = max(keys, key=evidence.counts.__getitem__, default=None)
-    evidence.finite(fullest, " or ".join(_SIZES), READINGS + 1)
+    evidence.finite(evidence.fullest(keys), " or ".join(_SIZES), READINGS + 1)
     for key in keys:
         sizes = evidence.series[key].finite()
         # All through the last quarter, or by much in the last few hundred values.

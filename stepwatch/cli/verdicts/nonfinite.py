@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from stepwatch.cli.verdicts.evidence import (
     level,
 )
 from stepwatch.cli.verdicts.scans import Tally, stretch_at_end
-from stepwatch.cli.verdicts.verdict import CannotCheck, Severity, Verdict
+from stepwatch.cli.verdicts.verdict import SEVERITIES, CannotCheck, Severity, Verdict
 
 _MOST_VERDICTS = 6
 _LOCATE = "Run again with NonFiniteGuard(locate=True), which names the first module to go bad."
@@ -113,7 +113,7 @@ def _bad_steps(evidence: Evidence, key: str) -> tuple[Tally, Tally]:
 
 def _verdicts(groups: dict[_Bad, tuple[Tally, list[str]]]) -> Iterator[Verdict]:
     first = {bad: tally.steps[0] for bad, (tally, _) in groups.items()}
-    order = sorted(groups, key=lambda bad: (get_args(Severity).index(bad.severity), first[bad]))
+    order = sorted(groups, key=lambda bad: (SEVERITIES.index(bad.severity), first[bad]))
     for bad in order[:_MOST_VERDICTS]:
         tally, keys = groups[bad]
         title = f"NaN or infinity {'first ' * (tally.count > 1)}at step {first[bad]}"

@@ -22,8 +22,7 @@ _LEAST_RISE, _LEAST_SHARE_OF_FALL = 0.1, 0.03
 
 def overfitting(evidence: Evidence) -> Iterator[Verdict]:
     keys = evidence.evaluation_keys
-    fullest = max(keys, key=evidence.counts.__getitem__, default=None)
-    evidence.finite(fullest, "evaluation loss", FEWEST_EVALUATIONS)
+    evidence.finite(evidence.fullest(keys), "evaluation loss", FEWEST_EVALUATIONS)
     loss = evidence.finite(evidence.loss_key, "training loss", FEWEST_EVALUATIONS)
     for key in keys:
         steps, values = evidence.series[key].finite()

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 Severity = Literal["fault", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # Worst first.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Judgement:
 
     def add(self, *verdicts: Verdict) -> None:
         self.verdicts += verdicts
-        self.verdicts.sort(key=lambda verdict: get_args(Severity).index(verdict.severity))
+        self.verdicts.sort(key=lambda verdict: SEVERITIES.index(verdict.severity))
 
 
 class CannotCheck(Exception):

@@ -35,6 +35,13 @@ def clear_rows(rows: Tensor) -> Tensor:
     return rows
 
 
+def take_rows(rows: Tensor) -> Tensor:
+    """Return a copy, and empty the rows in place."""
+    copy = rows.clone()
+    clear_rows(rows)
+    return copy
+
+
 def join_rows(rows: Tensor) -> Tensor:
     """Merge the rows of a summary into a summary of one row."""
     if len(rows) == 1:

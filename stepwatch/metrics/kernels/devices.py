@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 from stepwatch.compat.tensors import count_dispatch_modes, count_function_modes, foreach_copy_
 from stepwatch.metrics.kernels.choice import fused_kernel_name, load_fused_kernel
-from stepwatch.metrics.kernels.columns import clear_rows, join_rows
+from stepwatch.metrics.kernels.columns import join_rows, take_rows
 from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.kernels.fused import FusedKernel
 from stepwatch.metrics.kernels.memory import find_spans, lie_alike, span_of
@@ -121,11 +121,8 @@ class DeviceKernels:
             merge_rows(state, rows, groups, self._here(due), self._cached_owners)
 
     def take(self, state: Tensor) -> Tensor:
-        if fused := self._fused_for(None):
-            return fused.take(state)
-        copy = state.clone()
-        clear_rows(state)
-        return copy
+        fused = self._fused_for(None)
+        return fused.take(state) if fused else take_rows(state)
 
     @cached_property
     def _fused(self) -> FusedKernel | None:

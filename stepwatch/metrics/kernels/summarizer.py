@@ -13,10 +13,10 @@ from stepwatch.metrics.kernels.columns import (
     MOMENTS,
     PEAKS,
     SUMS,
-    clear_rows,
     empty_rows,
     join_rows,
     row_width,
+    take_rows,
 )
 from stepwatch.metrics.kernels.devices import DeviceKernels, Slot
 from stepwatch.metrics.kernels.freed import require_memory
@@ -157,11 +157,9 @@ class Summarizer:
     def take(self, state: Tensor) -> Tensor:
         """Return a copy of `state`, and empty it in place."""
         _check(state, (), 0)
-        if not torch.compiler.is_compiling():
-            return self._kernels(state.device).take(state)
-        copy = state.clone()
-        clear_rows(state)
-        return copy
+        if torch.compiler.is_compiling():
+            return take_rows(state)
+        return self._kernels(state.device).take(state)
 
     def _rows(
         self,

@@ -25,6 +25,11 @@ set_grad_enabled = _C._set_grad_enabled  # The public one makes an object at eac
 in_func_transform = _C._are_functorch_transforms_active
 
 
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return its `apply` without the half that is in Python, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def in_backward() -> bool:
     return backward_id() != -1
 
@@ -43,6 +48,12 @@ def begins_accumulation(keywords: Mapping[str, Any]) -> bool:
 @compiled_only_inline
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+@compiled_only_inline
+def versions_of(tensors: Iterable[Tensor | None]) -> list[int]:
+    """With -1 for `None`."""
+    return [-1 if tensor is None else tensor._version for tensor in tensors]
 
 
 def nodes_behind(*roots: Any, short_of: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:

@@ -161,7 +161,7 @@ class Progress:
         self.optimizers, self.training = optimizers, training
         self.steps = self.closing = self.epochs = self.microbatches = 0
         self.passes: list[Pass] = []
-        self.last_phase: Phase = "train" if training else "eval"
+        self.phase: Phase = "train" if training else "eval"
         self.last_backward = -1
         self.ready = self.idle = self.closed = False
         self.applied = self.edited = self.summarized = self.dropped = self.take_turns = False
@@ -171,11 +171,15 @@ class Progress:
         self.plan: Plan | None = None
         self.tell: Callable[[Activity], object] = id
 
-    @property
-    def phase(self) -> Phase:
-        if self.passes:
-            return self.passes[-1].phase
-        return "train" if self.training else self.last_phase
+    def enter(self, current: Pass) -> None:
+        self.passes.append(current)
+        self.phase = current.phase
+
+    def leave(self) -> None:
+        """A run that does not train stays in the phase of its last pass."""
+        self.passes.pop()
+        if self.passes or self.training:
+            self.phase = self.passes[-1].phase if self.passes else "train"
 
     @property
     def is_inferred(self) -> bool:
@@ -194,10 +198,9 @@ class Progress:
     @property
     def measuring(self) -> bool:
         """Whether a forward or backward pass at this moment is part of a training step."""
-        current = self.passes[-1] if self.passes else None
-        if current is None or current.microbatch is None or current.phase != "train":
+        if self.phase != "train" or not self.passes or not (given := self.passes[-1].microbatch):
             return False
-        return not current.microbatch.ended or self.between_turns
+        return not given.ended or self.between_turns
 
     @property
     def between_turns(self) -> bool:

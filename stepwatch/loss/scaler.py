@@ -238,9 +238,10 @@ class LossScaler:
         divisor = self._one
         if not self._was_given and microbatch.differentiated is not None:
             # These add up, so only the step's first counts in the divisor.
-            earlier = self._earlier_turns
-            so_far = self._divisor if earlier is None else self._divisor + earlier[DIVISOR]
-            loss, divisor = microbatch.differentiated, so_far.logical_not()
+            loss, earlier = microbatch.differentiated, self._earlier_turns
+            if self.kinds or earlier is not None:
+                so_far = self._divisor if earlier is None else self._divisor + earlier[DIVISOR]
+                divisor = so_far.logical_not()
         if not training and calls:
             if loss is not None and len(calls) == 1:
                 if not microbatch.loss_is_guess or calls[0].gave(loss):
@@ -307,9 +308,12 @@ class LossScaler:
 
     def take_findings(self, *, ends_step: bool) -> Tensor | None:
         """Return the evidence of misuse, if any call has counted. A step's end clears its sums."""
-        findings = self.ledger.take(0 if ends_step else FIELDS)
+        first = 0 if ends_step else FIELDS
         if ends_step:
             self._forget_window()
+        if self._size == 1 and self.ledger.drop_if_clean(first):  # Ranks must all send the same.
+            return None
+        findings = self.ledger.take(first)
         return findings if self._had_calls else None
 
     def _forget_window(self) -> None:
@@ -395,7 +399,9 @@ class LossScaler:
             self.reference.seed(call.entry[DIVISOR], scaled=scale is not None)
 
     def _enter(self, microbatch: Microbatch, call: Call) -> None:
-        entry = call.entry.to(self._device)  # A model may span devices.
+        entry = call.entry
+        if call.device != self._device:  # A model may span devices.
+            entry = entry.to(self._device)
         microbatch.entry = entry if microbatch.entry is None else microbatch.entry + entry
         microbatch.dtype, self._had_calls = call.dtype, True
 

@@ -102,7 +102,7 @@ class Assembly(StepEvents):
         if progress.training and not self.grad_scaler.given:
             ScalerSearch(self.grad_scaler, progress.optimizers, inventory).attach(cleanup)
         if settings.callbacks and progress.training:
-            self.tracker.failed_backward.watch(cleanup)
+            self.tracker.passes.watch_entry(cleanup)
         outputs_are_read = bool(callbacks.readers("outputs", "on_microbatch_end"))
         self.results = Results(progress, self.loss, outputs_are_read, self.on_result, notify)
         self.delivery = Delivery(progress, capture, self.model, settings.graphs, self.warn_once)
@@ -130,7 +130,8 @@ class Assembly(StepEvents):
 
     def close(self) -> None:
         self.progress.closed = True
-        self.progress.passes.clear()
+        while self.progress.passes:
+            self.progress.leave()
         active.take_recorded()
         self.cleanup.close()
 
@@ -140,7 +141,13 @@ class Assembly(StepEvents):
         # A skip is settled once everyone who may ask for one has had a turn.
         ready = hooks["on_gradients_ready"] = list(hooks["on_gradients_ready"])
         asking = [n for n, bound in enumerate(ready, 1) if bound.managed or bound.priority <= 0]
-        settle = Bound(Callback(), lambda _: self.skipping.settle(), managed=False, read_only=True)
+        settle = Bound(
+            Callback(),
+            "on_gradients_ready",
+            lambda _: self.skipping.settle(),
+            managed=False,
+            read_only=True,
+        )
         ready.insert(max(asking, default=0), settle)
         for hook, bounds in hooks.items():
             self.dispatcher.bind(hook, bounds)

@@ -51,6 +51,10 @@ def test_report_needs_no_torch(python):
     assert python("-c", WITHOUT, "torch", "report", "a.jsonl").stdout == "Wrote report.html\n"
 
 
+def test_check_needs_neither_torch_nor_an_extra(python):
+    assert "No trouble" in python("-c", WITHOUT, "torch,plotly,jinja2", "check", "a.jsonl").stdout
+
+
 def test_report_names_its_extra(python):
     result = python("-c", WITHOUT, "plotly", "report", "a.jsonl")
     assert result.returncode == 2
@@ -76,7 +80,7 @@ def test_a_terminal_gets_a_progress_bar_that_is_wiped(python):
 def test_no_command_shows_the_usage(stepwatch):
     code, _, err = stepwatch()
     assert code == 2
-    assert "{run,report,compare}" in err
+    assert "{run,report,check,compare}" in err
 
 
 def test_a_reader_that_has_gone_changes_neither_the_verdict_nor_the_output(python, tmp_path):

@@ -43,6 +43,13 @@ def divide_rows(rows: Tensor, divisor: float) -> None:
     rows[:, len(SUMS) : COLUMNS].div_(divisor)
 
 
+def take_rows(rows: Tensor) -> Tensor:
+    """Return a copy, and empty the rows in place."""
+    copy = rows.clone()
+    clear_rows(rows)
+    return copy
+
+
 def join_rows(rows: Tensor) -> Tensor:
     """Merge the rows of a summary into a summary of one row."""
     if len(rows) == 1:

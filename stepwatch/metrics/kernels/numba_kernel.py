@@ -7,11 +7,11 @@ and do not survive a fork.
 import os
 import struct
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from ctypes import c_double
 from functools import cache
-from typing import cast
 
 import numpy as np
 import torch
@@ -19,11 +19,12 @@ from torch import Tensor
 
 from stepwatch.metrics.kernels import numba_loops
 from stepwatch.metrics.kernels.columns import SUMS, row_width
-from stepwatch.metrics.kernels.memory import Spans
+from stepwatch.metrics.kernels.memory import Span, Spans
 from stepwatch.metrics.kernels.numba_loops import PIECE
 
 # Waking a thread for fewer elements than this costs more than it saves.
 _ELEMENTS_PER_THREAD = 2**20
+_STOCKED_ROWS, _MOST_STOCKS = 1024, 8
 
 
 @cache
@@ -37,6 +38,7 @@ class NumbaKernel:
 
     def __init__(self, wanted: Collection[str] = SUMS) -> None:
         self._absolute = "abs_sum" in wanted  # the one column whose cost shows
+        self._stocks: dict[tuple[int, int], list[Tensor]] = {}
 
     def summarize(
         self,
@@ -49,9 +51,10 @@ class NumbaKernel:
     ) -> Tensor:
         count, width = len(spans.counts), row_width(moments)
         size = 1 if joined else count
-        summary = torch.from_numpy(np.empty((size, width)))
-        numba_loops.clear(summary.data_ptr(), size, width)
-        factor = 1.0 if scale is None else cast(float, scale.tolist())
+        summary = self._empty_rows(size, width)
+        if scale is not None and scale.dtype is not torch.float64:
+            raise TypeError(f"Expected a scale of torch.float64, and got one of {scale.dtype}.")
+        factor = 1.0 if scale is None else c_double.from_address(scale.data_ptr()).value
         if due is None or due or factor != 1:
             self._read(summary, width, spans, [0] * count if joined else range(count), factor, None)
         return summary
@@ -65,14 +68,19 @@ class NumbaKernel:
         *,
         since: Spans | None = None,
     ) -> None:
-        if due is not None and not due:
-            return
-        (addresses, counts, formats), width = spans, state.shape[1]
-        if len(counts) == 1 and counts[0] <= PIECE and since is None:
-            span = addresses[0], counts[0], formats[0], groups[0]
-            numba_loops.read_one(*span, state.data_ptr(), width, self._absolute)
-        else:
-            self._read(state, width, spans, groups, 1.0, since)
+        if due is None or due:
+            self._read(state, state.shape[1], spans, groups, 1.0, since)
+
+    def slot(self, state: Tensor, group: int) -> Callable[[Span, Tensor | None], None]:
+        address, width, absolute = state.data_ptr(), state.shape[1], self._absolute
+
+        def add(span: Span, due: Tensor | None) -> None:
+            if due is None and span[1] <= PIECE:
+                numba_loops.read_one(*span, group, address, width, absolute)
+            else:
+                self.add_to(state, Spans(*([each] for each in span)), (group,), due)
+
+        return add
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
@@ -84,9 +92,21 @@ class NumbaKernel:
             )
 
     def take(self, state: Tensor) -> Tensor:
-        copy = state.clone()
-        numba_loops.clear(state.data_ptr(), *state.shape)
+        copy = self._empty_rows(*state.shape)
+        numba_loops.swap(state.data_ptr(), copy.data_ptr(), state.numel())
         return copy
+
+    def _empty_rows(self, count: int, width: int) -> Tensor:
+        """Tensors are made many at a time, since each costs as much as reading a small model."""
+        if not (stock := self._stocks.get((count, width))):
+            if len(self._stocks) > _MOST_STOCKS:
+                self._stocks.clear()
+            number = max(1, min(32, _STOCKED_ROWS // count))
+            with torch.inference_mode(False):
+                block = torch.from_numpy(np.empty((number, count, width)))
+                stock = self._stocks[count, width] = list(block.unbind())
+            numba_loops.clear(block.data_ptr(), number * count, width)
+        return stock.pop()
 
     def _read(
         self,

@@ -23,7 +23,7 @@ _BLOCK = 2**12  # elements that stay in the cache for a second look
 _FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64 = range(4)
 _SIZES = (4, 2, 2, 8)  # of an element in each format
 _LANES = 8  # More would not fit AVX2's registers.
-_READ_AHEAD = 4096  # bytes
+_READ_AHEAD = 1536  # Bytes. On an AMD EPYC, 2,048 and 4,096 are a fifth slower.
 _COLUMNS = 8  # before the moments
 
 
@@ -328,6 +328,13 @@ def clear(address: int, count: int, width: int) -> None:
             cells[first + column] = -inf if 6 <= column < _COLUMNS else 0.0
 
 
+@_compiled("void(int64, int64, int64)")
+def swap(first: int, second: int, count: int) -> None:
+    ours, theirs = _floats(first), _floats(second)
+    for cell in range(count):
+        ours[cell], theirs[cell] = theirs[cell], ours[cell]
+
+
 @_compiled("void(int64, int64, int64, int64, int64)")
 def merge(state: int, rows: int, groups: int, count: int, width: int) -> None:
     """Merge so many rows, in order, into those of `state` that `groups` names."""
@@ -419,7 +426,7 @@ def read(
 def read_one(
     address: int, count: int, form: int, group: int, state: int, width: int, absolute: bool
 ) -> None:
-    """`read` for a span of one piece. In Python, to make its job would take longer than the rest."""
+    """`read` for a span of one piece. Python would take longer to make its job than to run it."""
     job = np.zeros(7 + width + 1, np.int64)
     job[2], job[3], job[4], job[5] = address, count, form, group
     read(job, 1, state, width, 1.0, absolute, False)

@@ -1,6 +1,6 @@
 """The one entry to the kernels, which gives each tensor to the fastest that can read it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ from stepwatch.metrics.kernels.columns import (
     MOMENTS,
     PEAKS,
     SUMS,
-    clear_rows,
     empty_rows,
     join_rows,
     row_width,
+    take_rows,
 )
-from stepwatch.metrics.kernels.devices import DeviceKernels
+from stepwatch.metrics.kernels.devices import DeviceKernels, Slot
 from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.metrics.kernels.merging import merge_rows
 from stepwatch.metrics.kernels.portable import summarize_for_compiler
@@ -124,16 +124,12 @@ class Summarizer:
             rows = self._rows(tensors, due, joined, None, since, moments)
             self.merge_into(state, rows, groups[: len(rows)], due)
 
-    def slot(self, state: Tensor, group: int) -> Callable[[Tensor, Tensor | None], None]:
-        """Return `add(tensor, due)`, which is `add_to` for one row, checked once and not compiled."""
-        groups, kernels = (group,), self._kernels(state.device)
-        _check(state, groups, 1)
-
-        def add(tensor: Tensor, due: Tensor | None) -> None:
-            if not kernels.try_add_to(state, (tensor,), groups, due, None):
-                self.add_to(state, (tensor,), groups, due)
-
-        return add
+    def slot(self, state: Tensor, group: int) -> Slot:
+        """Return `add(tensor, due)`: `add_to` for one row, checked once, and for eager code."""
+        _check(state, (group,), 1)
+        return self._kernels(state.device).slot(
+            state, group, lambda tensor, due: self.add_to(state, (tensor,), (group,), due)
+        )
 
     def merge_into(
         self, state: Tensor, rows: Tensor, groups: tuple[int, ...], due: Tensor | None = None
@@ -161,11 +157,9 @@ class Summarizer:
     def take(self, state: Tensor) -> Tensor:
         """Return a copy of `state`, and empty it in place."""
         _check(state, (), 0)
-        if not torch.compiler.is_compiling():
-            return self._kernels(state.device).take(state)
-        copy = state.clone()
-        clear_rows(state)
-        return copy
+        if torch.compiler.is_compiling():
+            return take_rows(state)
+        return self._kernels(state.device).take(state)
 
     def _rows(
         self,

@@ -8,7 +8,7 @@ import pytest
 import stepwatch as sw
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def complete_programs(page):
@@ -47,6 +47,6 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_reference_has_every_public_name():
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference = (ROOT / "docs" / "reference" / "index.md").read_text()
     names = [*sw.__all__, *sw.metrics.__all__, *sw.testing.__all__]
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []

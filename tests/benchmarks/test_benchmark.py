@@ -34,7 +34,7 @@ def targets(text):
 def test_a_quick_run_has_every_line_of_the_manuals_table():
     printed = targets(python("-m", "benchmarks", "--quick"))
     assert len(printed) > 10
-    assert printed == targets((ROOT / "docs/performance.md").read_text())
+    assert printed == targets((ROOT / "docs/scale/performance.md").read_text())
 
 
 def test_the_gpu_row_needs_no_host():

@@ -65,7 +65,7 @@ def test_a_resumed_run_shows_its_latest_attempt(report):
 
 
 def train(inputs):
-    """As docs/guard/guards.md has it."""
+    """As docs/guard/failures.md has it."""
     torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -1,6 +1,8 @@
 """The README and the manual are true: their code runs, and their links lead somewhere."""
 
+import doctest
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,32 +13,48 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
+def name_of(page):
+    return page.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/")
+
+
 def complete_programs(page):
-    """A block that imports stepwatch is a whole program. Any other is a fragment."""
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [block for block in blocks if "import stepwatch as sw" in block and "..." not in block]
+    """Yields each whole program of a page, and its output where the next block gives that.
+
+    A block that imports stepwatch and leaves nothing out is a program. Any other is a fragment.
+    """
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    for (language, code), (next_language, text) in pairwise([*blocks, ("", "")]):
+        if language == "python" and "import stepwatch as sw" in code and "..." not in code:
+            yield code, text if next_language == "text" else None
 
 
 @pytest.mark.parametrize(
-    "program",
+    ("program", "output"),
     [
-        pytest.param(program, id=f"{page.stem}-{index}")
+        pytest.param(program, output, id=f"{name_of(page)}-{index}")
         for page in PAGES
-        for index, program in enumerate(complete_programs(page))
+        for index, (program, output) in enumerate(complete_programs(page))
     ],
 )
-def test_the_code_runs_and_its_assertions_hold(program, tmp_path, monkeypatch):
+def test_a_program_runs_and_prints_what_the_page_says(
+    program, output, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     exec(compile(program, "<docs>", "exec"), {"__name__": "__main__"})
+    if output is not None:
+        printed = re.sub(r" +$", "", capsys.readouterr().out, flags=re.MULTILINE)
+        if not doctest.OutputChecker().check_output(output, printed, doctest.ELLIPSIS):
+            assert printed == output
 
 
 def test_the_readmes_program_logs_every_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(complete_programs(ROOT / "README.md")[0], {"__name__": "__main__"})
+    program, _ = next(complete_programs(ROOT / "README.md"))
+    exec(program, {"__name__": "__main__"})
     assert Path("run.jsonl").read_text().count('"train/weight": 48.0') == 20
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings(page):
     for target, _, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(#([^)]*))?\)", page.read_text()):
         path = page.parent / target if target else page

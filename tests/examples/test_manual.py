@@ -66,14 +66,27 @@ def test_the_page_on_verdicts_shows_those_of_its_run(capsys):
     replay(blocks("diagnose/verdicts.md", "console")[0], capsys)
 
 
-def printed_by(rank, program):
-    with redirect_stdout(io.StringIO()) as output:
-        exec(program, {})
-    return output.getvalue()
+def print_each(rank, programs):
+    printed = []
+    for program in programs:
+        with redirect_stdout(io.StringIO()) as output:
+            # The ranks have their group already.
+            exec(re.sub(r"\S+_process_group\(.*\)", "pass", program), {})
+        printed.append(output.getvalue())
+    return printed
 
 
-def test_the_first_callback_prints_the_same_on_two_ranks():
-    program, for_ranks, *_ = blocks("write/index.md", "python")
-    _, in_the_group = for_ranks.split("\n", 1)
-    program = program.replace("callbacks = ", f"{in_the_group}callbacks = ")
-    assert on_ranks(2, printed_by, program) == [blocks("write/index.md", "text")[0], ""]
+def test_two_ranks_print_what_the_pages_show():
+    accuracy, for_ranks, *_ = blocks("write/index.md", "python")
+    programs = [
+        accuracy.replace("callbacks = ", f"{for_ranks}callbacks = "),
+        blocks("scale/index.md", "python")[0],
+        "from examples.sharded_experts import main; main()",
+    ]
+    first, second = on_ranks(2, print_each, programs)
+    assert first == [
+        blocks("write/index.md", "text")[0],
+        blocks("scale/index.md", "text")[0],
+        blocks("scale/sharding.md", "console")[0].split("\n", 1)[1],
+    ]
+    assert second == ["", "", ""]

@@ -19,6 +19,7 @@ from stepwatch.callbacks.non_finite_guard import (
 from stepwatch.callbacks.optimizer_stats import OptimizerStats as OptimizerStats
 from stepwatch.callbacks.recommended import recommended as recommended
 from stepwatch.callbacks.router_stats import RouterStats as RouterStats
+from stepwatch.callbacks.skip_spikes import SkipSpikes as SkipSpikes
 from stepwatch.callbacks.spike_guard import (
     DivergenceError as DivergenceError,
     SpikeGuard as SpikeGuard,

@@ -153,15 +153,14 @@ class MicrobatchLoss(Callback):
         self._step_loss.update(sums := state.losses.ledger.copy_window())
         if self._rest is not None:
             self._add_microbatch(state)  # A graph may have held its end.
-        if not state.progress.skipping:
-            self._add_step(sums)
+        self._add_step(state, sums)
         self._rest = None
         state.log("train", self._step_loss, exact=True, finish=StepLoss.finish)
 
     @late
     def on_epoch_end(self, state: State) -> None:
         if state.phase == "train":  # It may end inside a step.
-            self._add_step(state.losses.window)
+            self._add_step(state, state.losses.window)
             self._catch_up()
             self._rest = (
                 torch.zeros_like(state.losses.window) if state.progress.microbatches else None
@@ -171,10 +170,12 @@ class MicrobatchLoss(Callback):
             key += "" if state.loader is None else f"/{state.loader}"
             state.log(key, self._pass_loss, exact=True)
 
-    def _add_step(self, sums: Tensor) -> None:
+    def _add_step(self, state: State, sums: Tensor) -> None:
         # During an evaluation, the metric has other states than these.
         self._epoch = self._pass_loss.total, self._pass_loss.weight
-        self._steps.append(sums if self._rest is None else self._rest)
+        self._steps.append(
+            state.progress.unless_skipped(sums if self._rest is None else self._rest)
+        )
 
     def _catch_up(self) -> None:
         if steps := vars(self).get("_steps"):

@@ -151,7 +151,9 @@ class Progress:
         dropped: Whether a callback has skipped it.
         take_turns: Whether an optimizer has stepped without another that had gradients or a turn.
         stepped: The optimizers that have stepped in the step, or were skipped by the scaler.
-        skipped: The steps of this run in which a callback has skipped an update.
+        skipped: The steps of this run in which a callback has skipped an update. One that was
+            skipped on the device is added at its report.
+        skip_flag: Whether the step in progress has such a skip, once a callback has asked for any.
         idle: At the end: whether the host may have taken no step, because it was told to.
         plan: At the end, if the host was given a number of steps to run.
         tell: For a host that infers its events: is told what the user's code is found doing.
@@ -168,6 +170,7 @@ class Progress:
         self.updating = optimizers
         self.stepped: list[Optimizer] = []
         self.skipped: set[int] = set()
+        self.skip_flag: Tensor | None = None
         self.plan: Plan | None = None
         self.tell: Callable[[Activity], object] = id
 
@@ -219,6 +222,12 @@ class Progress:
     @property
     def skipping(self) -> bool:
         return self.steps + 1 in self.skipped
+
+    def unless_skipped(self, sums: Tensor) -> Tensor:
+        """Return `sums`, or zeros if the step in progress is skipped, on the host or the device."""
+        if self.skipping:
+            return torch.zeros_like(sums)
+        return sums if self.skip_flag is None else sums.masked_fill(self.skip_flag, 0)
 
     @property
     def pending_training(self) -> Pass | None:

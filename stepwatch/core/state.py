@@ -221,8 +221,14 @@ class State(RunScoped, ABC):
         """
 
     @abstractmethod
-    def skip_step(self, condition: bool | Tensor = True) -> None:
-        """Drop this update's gradients on all ranks, if `condition` holds on any."""
+    def skip_step(self, condition: bool | Tensor = True, *, on_device: bool = False) -> None:
+        """Drop this update's gradients on all ranks, if `condition` holds on any.
+
+        Args:
+            on_device: In `on_gradients_ready`: a promise that all ranks make this call, with the
+                same value in a tensor. torch's fused optimizers are then handed it unread, which
+                a graph can hold. With any other optimizer it is read.
+        """
 
     @abstractmethod
     def report(self) -> None:

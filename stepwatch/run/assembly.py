@@ -24,6 +24,7 @@ from stepwatch.loss.scaler_search import ScalerSearch
 from stepwatch.run import active
 from stepwatch.run.binding import Bound, Callbacks
 from stepwatch.run.clipping import Clipping
+from stepwatch.run.device_skips import DeviceSkips
 from stepwatch.run.dispatch import Dispatcher
 from stepwatch.run.gradients import GradientTracker, StepEvents
 from stepwatch.run.metric_states import MetricStates
@@ -109,6 +110,8 @@ class Assembly(StepEvents):
         self.taps = Taps(self.delivery, inventory, cleanup)
         self.watchers = Watchers(self.taps, self.loss, self.dispatcher, self.rows.step)
         self.skipping = Skipping(callbacks, *step)
+        self.device_skips = DeviceSkips(progress, self.device)
+        cleanup.callback(self.device_skips.after_step)
         self.reads_gradients = any(not c._schedule.never for c in callbacks.readers("gradients"))
         self.clipping = Clipping(
             self,

@@ -51,6 +51,8 @@ class StepEvents(Protocol):
 
     def before_applying(self, optimizer: Optimizer) -> None: ...
 
+    def after_applying(self) -> None: ...
+
 
 @dataclass(eq=False)
 class GradientTracker:
@@ -245,6 +247,7 @@ class GradientTracker:
         """Hear of the step of any optimizer in the process."""
         if optimizer in self._optimizers:
             self._inside_step = False
+            self._events.after_applying()
             self._after_step(optimizer)
         elif not (self._progress.stepped or self._inside_step):  # Else one wraps the other.
             self._refuse_stand_in(optimizer)

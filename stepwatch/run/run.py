@@ -248,6 +248,7 @@ class Run(Assembly):
         only = bool(optimizers) or (bool(parameters) and len(named) == 1 and turns.are_apart)
         self.tracker.finalize(named, only=only, announced=announced, read=read)
         self.progress.ready, self.progress.dropped = True, False
+        self.device_skips.begin_update()
         try:
             self.corrector.correct(had_gradients=self.tracker.accumulated)
             self.clipping.show_unclipped(self._show_gradients, announced=announced)
@@ -265,12 +266,16 @@ class Run(Assembly):
         """The optimizer is about to apply the gradients as they are now."""
         if self.progress.ready:
             self.applying = optimizer
+            self.device_skips.before_step(optimizer)
             if self.tracker.turns.active:
                 self.inventory.select([optimizer])
             try:
                 self.dispatcher.notify("optimizer_step", optimizer)
             finally:
                 self.applying = None
+
+    def after_applying(self) -> None:
+        self.device_skips.after_step()
 
     def end_item(self) -> None:
         """The host is done with the loader's item, and has stepped if it was going to."""
@@ -323,6 +328,7 @@ class Run(Assembly):
             weighted = loss.corrects and (plain or self.ranks.size > 1)
             plain &= weighted or self.ranks.size > 1
             audit = self._audit(weighted=weighted, plain=plain, ends_step=True)
+            self.device_skips.end_step(self.rows.step)
             self.rows.queue(progress.steps + 1, self.rows.step, audit)
             self.metric_states.unmark()
             progress.steps += 1

@@ -33,7 +33,8 @@ class Skipping:
         if self._capture.active or (hook.managed and self._capture.in_region):
             raise CaptureError(
                 f"{type(hook.callback).__name__} calls state.skip_step(), and a replay would step "
-                "regardless. Keep sw.gradients_ready() and the optimizer's step outside the graph."
+                "regardless. Keep sw.gradients_ready() and the optimizer's step outside the graph. "
+                "Only a call with on_device=True can be captured, if the optimizer has fused=True."
             )
         if hook.managed or not self._progress.ready:
             self._asked, self._wanted = True, self._wanted or bool(condition)

@@ -115,8 +115,14 @@ class RunState(State):
         bound = self._in("state.watch()", "on_run_start")
         return self._run.watchers.add(bound, source, function, match, modules)
 
-    def skip_step(self, condition: bool | Tensor = True) -> None:
+    def skip_step(self, condition: bool | Tensor = True, *, on_device: bool = False) -> None:
         bound = self._in("state.skip_step()", *BEFORE_THE_OPTIMIZER)
+        if on_device:
+            self._in("state.skip_step(on_device=True)", "on_gradients_ready")
+            if not isinstance(condition, Tensor) or condition.numel() != 1:
+                raise TypeError("state.skip_step(on_device=True) takes a tensor with one element.")
+            if self._run.device_skips.ask(condition, self._run.dispatcher.due):
+                return
         self._run.skipping.ask(bound, condition)
 
     def report(self) -> None:

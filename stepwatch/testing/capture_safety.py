@@ -23,6 +23,7 @@ from stepwatch.graphs.step import GraphedStep
 from stepwatch.integrations.loop import LoopAdapter
 from stepwatch.metrics import StepAccumulator
 from stepwatch.run.active import gradients_ready
+from stepwatch.run.binding import Callbacks
 from stepwatch.sinks.memory import MemorySink
 from stepwatch.testing import sample
 from stepwatch.testing.isolation import copied, same_start
@@ -131,7 +132,9 @@ def _train(
 ) -> Outcome:
     callback, model = copied((callback, model))
     callbacks = [callback, *[MicrobatchLoss()] * (not isinstance(callback, MicrobatchLoss))]
-    optimizer, sink = torch.optim.SGD(model.parameters(), lr=1e-2), MemorySink()
+    # Only a fused optimizer can skip inside a graph, but it takes no sparse gradients.
+    skips = Callbacks([callback]).declaring(lambda declared: declared.skips_steps)
+    optimizer, sink = torch.optim.SGD(model.parameters(), 1e-2, fused=bool(skips)), MemorySink()
 
     def step(batch: Any) -> None:
         loss(model, batch).backward()

@@ -139,6 +139,14 @@ def test_nothing_is_read_when_nobody_is_due(fused, loss, expected):
     assert passes_of_an_update(callbacks, loss, steps=3) == expected
 
 
+@pytest.mark.parametrize(
+    ("loss", "expected"), [(sw.weighted_loss, ["scale and read"]), (torch.div, ["read"])]
+)
+def test_skip_spikes_adds_no_pass(fused, loss, expected):
+    callbacks = [sw.MicrobatchLoss(), sw.GradientStats(), sw.SkipSpikes()]
+    assert passes_of_an_update(callbacks, loss, steps=2) == expected
+
+
 def test_a_factor_of_one_leaves_the_gradients_alone(fused):
     steady = lambda total, _: sw.weighted_loss(total, 8)  # noqa: E731
     assert passes_of_an_update([sw.MicrobatchLoss()], steady, steps=2) == []

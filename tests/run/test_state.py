@@ -131,6 +131,8 @@ def test_a_callback_can_ask_for_a_report():
         ("on_train_step_end", lambda s: s.gradients, "belongs in on_gradients_ready, not in on_tr"),
         ("on_train_start", lambda s: s.watch("output", print), "belongs in on_run_start"),
         ("on_train_step_end", lambda s: s.skip_step(), "belongs in on_microbatch_start, on_m"),
+        ("on_microbatch_end", lambda s: s.skip_step(s.loss, on_device=True), "in on_gradients_r"),
+        ("on_gradients_ready", lambda s: s.skip_step(on_device=True), "tensor with one element"),
         ("on_run_start", lambda s: s.watch("grad", print), "read state.gradients"),
         ("on_run_start", lambda s: s.watch("outputs", print), "Did you mean 'output'"),
         ("on_run_start", lambda s: s.watch(print, "output"), "and then a function"),

@@ -68,6 +68,8 @@ class Updates(StepAccumulator, RunScoped):
         if optimizer in self._with_gradients or self._has_gradients(optimizer):
             # A scaler calls a fused optimizer even on an overflow, and leaves it this flag.
             overflow: Tensor | None = getattr(optimizer, "found_inf", None)
+            if overflow is None:
+                overflow = self._state.progress.skip_flag
             self.update(1 if overflow is None else torch.as_tensor(overflow == 0).to(self.count))
 
     def _has_gradients(self, optimizer: Optimizer) -> bool:

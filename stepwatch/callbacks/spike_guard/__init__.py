@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from stepwatch.callbacks.excused import without_excused
+from stepwatch.callbacks.excused import SKIP_MARK, without_excused
 from stepwatch.callbacks.missing_keys import LOSS, MissingKeys
 from stepwatch.core.arguments import as_names, positive
 from stepwatch.core.callback import Callback, Declaration
@@ -128,7 +128,7 @@ class SpikeGuard(Callback):
         self._missing.see_rows(rows)
         errors = [
             _diverged(key, rise, int(row["step"]))
-            for row in (without_excused(state, row) for row in rows)
+            for row in (without_excused(state, row) for row in rows if SKIP_MARK not in row)
             for key, divergence in self._divergence.items()
             if key in row and (rise := divergence.add(row[key]))
         ]

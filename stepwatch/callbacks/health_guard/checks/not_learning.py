@@ -43,8 +43,7 @@ class NotLearning(Check):
         progress = self.state.progress
         if progress.take_turns and "turns" not in self._signs:
             self.note("signs", 1, ["turns"])
-        if not progress.skipping:
-            self.note("loss", self.state.losses.window)
+        self.note("loss", progress.unless_skipped(self.state.losses.window))
 
     def judge(self, facts: Facts, step: int) -> Iterator[Verdict]:
         self._signs.update(facts.get("signs", ()))

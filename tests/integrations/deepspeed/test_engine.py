@@ -31,6 +31,7 @@ from tests.integrations.deepspeed.engines import (
     train,
     weights_of,
 )
+from tests.support.reads import Reads
 from tests.support.statistics import expected_row, statistics_of, traced
 
 STAGES = [Mode(stage) for stage in range(4)]
@@ -53,7 +54,7 @@ SHAPED = ["std", "mean_row_l2", "mean_column_l2", "median"]
 
 
 def test_one_rank():
-    in_engines(1, check_stages, check_refusals, check_misuse, check_cost)
+    in_engines(1, check_stages, check_refusals, check_misuse, check_cost, check_reads)
 
 
 def test_three_ranks():
@@ -305,12 +306,25 @@ def check_refusals():
     autocast = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
     for name, mode in {
         "offload_optimizer": Mode(2, zero=offload, config={"zero_force_ds_cpu_optimizer": False}),
+        "ZeRO\\+\\+": Mode(3, zero={"zero_quantized_gradients": True}),
+        "offload_param": Mode(3, zero={"offload_param": {"device": "cpu"}}),
         "fp16 at ZeRO stage 0": Mode(0, "fp16"),
         "torch_autocast in float16": Mode(2, config=autocast),
         "gradient_allreduce_op": Mode(0, config={"gradient_allreduce_op": "sum"}),
     }.items():
         with pytest.raises(RuntimeError, match=f"does not support DeepSpeed with {name}"):
             train(mode.engine(), [])
+    # These need more ranks, or a GPU, to be what they are.
+    for name, attribute, value in (
+        ("tensor parallelism", "mp_world_size", 2),
+        ("sequence parallelism", "sequence_parallel_size", 2),
+        ("its own MoE layers", "has_moe_layers", True),
+        ("DeepCompile", "is_deepcompile_enabled", lambda: True),
+        ("the optimizer SGD", "enable_backward_allreduce", False),
+    ):
+        engine = Mode(2).engine()
+        with patch.object(engine, attribute, value), pytest.raises(RuntimeError, match=name):
+            train(engine, [])
     engine = Mode(2).engine()
     del engine.optimizer.averaged_gradients
     with pytest.raises(RuntimeError, match=r"lacks DeepSpeedZeroOptimizer\.averaged_gradients"):
@@ -346,6 +360,22 @@ def check_misuse():
     run(Mode(2), lambda engine, loss: engine.backward(loss / 2), "multiplied by 0.5")
     run(Mode(2), failing, r"after engine.backward\(\) has raised")
     run(Mode(0), clipping, "Leave the clipping to the engine")
+
+
+def check_reads():
+    """Between reports, the only reads from the device are the engine's own."""
+
+    def reads(engine, batches, loss):
+        for number, batch in enumerate(batches):
+            with (counted := Reads()) if number % 2 == 0 else counted:
+                engine.backward(loss(*total_and_weight(engine, batch)))
+                engine.step()
+        return counted.count
+
+    for mode in *STAGES, Mode(1, "bf16", config=FLOAT32_SUMS), Mode(2, "fp16"):
+        theirs = reads(mode.engine(), loader(6)[2:], torch.div)
+        with DeepSpeedAdapter(engine=(engine := mode.engine()), sinks=[]) as loop:
+            assert reads(engine, loop.epoch(loader(6)[2:]), sw.weighted_loss) == theirs, mode
 
 
 def check_cost():

@@ -15,6 +15,7 @@ from stepwatch.integrations.loop import LoopAdapter
 from stepwatch.integrations.megatron import MegatronAdapter
 from tests.integrations.megatron.engine import Job, Training, forward_step, install
 from tests.support.ranks import on_ranks
+from tests.support.reads import Reads
 
 PIPELINE = Job(pipeline=2)
 SHARDED = Job(sharded=True, dtype=torch.bfloat16)
@@ -179,6 +180,20 @@ def check_callbacks_get_the_buffers_themselves():
     training, _ = train(SHARDED, [sw.MicrobatchLoss(), Looks()], steps=[1])
     torch.distributed.all_gather_object(counts, seen[0])
     assert all(counts) and sum(counts) == len(weights(training))
+
+
+def check_the_only_reads_between_reports_are_megatrons():
+    def reads(training, function):
+        training.step(function, 1)
+        with Reads() as counted:
+            training.step(function, 2)
+        return counted.count
+
+    for job in SHARDED, PIPELINE, Job(config={"calculate_per_token_loss": True}):
+        theirs = reads(start(job)[0], forward_step)
+        training, adapter, _ = start(job)
+        with adapter:
+            assert reads(training, adapter.forward_step(forward_step)) == theirs
 
 
 def check_the_example_learns():

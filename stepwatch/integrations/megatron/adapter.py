@@ -66,7 +66,7 @@ class MegatronAdapter(Adapter):
         super().__init__(callbacks, graphs=plan, **options)
         check_settings(self._chunks, optimizer, plan)
         # A later stage's forward step waits for an earlier one's, so ranks cannot meet inside one.
-        # A step is then one item, which begins as the last one ends.
+        # A step is then one item, which begins where all stages zero their buffers.
         self._pipelined = self._config.pipeline_model_parallel_size > 1
 
     def __enter__(self) -> Self:
@@ -121,7 +121,7 @@ class MegatronAdapter(Adapter):
 
     def state_dict(self) -> dict[str, Any]:
         """Report, and return the state of all ranks. During a run, every rank must call it."""
-        if not self._host.running or self._forwarded or self._state.phase != "train":
+        if not self._host.running or self._forwarded or not self._in_training_item():
             return super().state_dict()
         self._host.cancel_microbatch()  # Or the next step would seem to have begun.
         state_dict = super().state_dict()
@@ -139,8 +139,11 @@ class MegatronAdapter(Adapter):
         listen(self._optimizer, "step_with_ready_grads", self._apply)
         listen(self._optimizer, "step", self._step)
 
+    def _in_training_item(self) -> bool:
+        return self._state.phase == "train" and self._state.progress.microbatch is not None
+
     def _begin_item(self) -> None:
-        if self._pipelined:
+        if self._pipelined and self._state.progress.microbatch is None:
             self._host.begin_microbatch(None)
 
     def _begin_forward(self) -> bool:
@@ -153,7 +156,7 @@ class MegatronAdapter(Adapter):
             if state.progress.ready:
                 raise RuntimeError(_AFTER_FINAL.format(step=state.step))
             self._forwarded = True
-        if not self._pipelined:
+        if not self._pipelined or state.progress.microbatch is None:
             self._host.begin_microbatch(None)
         return True
 
@@ -163,10 +166,10 @@ class MegatronAdapter(Adapter):
         self._forwarded = False
         self._host.cancel_step()  # Only if its gradients never became final.
         self._host.end_microbatch()
-        self._begin_item()
 
     def _zero_grad_buffer(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         self._end_step()
+        self._begin_item()
         return original(*args, **kwargs)
 
     def _scale_gradients(self, original: Function, scaling_factor: Any) -> Any:

@@ -34,18 +34,23 @@ class Loss:
         if calls != (microbatch.marks, len(microbatch.calls)):
             raise refusal("weighted_loss in a loss_func", "Return (total, tokens, logged).")
         total, *rest = result
-        weight = rest[0] if len(rest) == 2 else 1
+        weight, parts = (rest[0], 1) if len(rest) == 2 else (1, self._config.context_parallel_size)
         if state.phase != "train":
             weighted_loss(total, weight)
         elif state.losses.scaling is not None:
-            return self._weighed(total, weight), *rest
+            return self._weighed(total, weight, parts), *rest
         elif not state.losses.logged:
             self._host.supply(loss=total.detach() / torch.as_tensor(weight).clamp_min(1))
         elif total.requires_grad:
+            total = total.clone()  # The schedule divides in place, which takes a view's hooks away.
             state.losses.count_as(total, total, weight)
-        return result
+        return total, *rest
 
-    def _weighed(self, total: Tensor, weight: Tensor | int) -> Tensor:
+    def _weighed(self, total: Tensor, weight: Tensor | int, parts: int) -> Tensor:
+        if parts > 1 and total.requires_grad:
+            # The schedule takes a mean to be the whole context's, with the gradient of one part.
+            total = total.clone()
+            total.register_hook(lambda gradient: gradient * parts)
         if self._routers is not None and total.requires_grad:
             # Their gradients begin further on in this pass, from a scale that Megatron has set.
             total = total.clone()

@@ -14,6 +14,7 @@ from stepwatch.integrations.megatron.optimizer import runs_of
 from stepwatch.integrations.megatron.support import is_a, refusal
 
 _HEAD, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
+_SPLIT_DIMS = {"ColumnParallelLinear": 0, "RowParallelLinear": 1, "VocabParallelEmbedding": 0}
 
 
 class Chunks(nn.ModuleList):
@@ -92,8 +93,8 @@ def _portions(
             group = layer.token_dispatcher.tp_group if layer and is_expert else tensor_group
             if layer and is_expert and is_a(layer.experts, "TEGroupedMLP"):
                 portion = Portion(name=_grouped_name(name, layer, group.size()))
-            elif group.size() > 1 and getattr(parameter, "tensor_model_parallel", False):
-                portion = _split(parameter, group)
+            elif group.size() > 1 and (dim := _split_dim(module, key)) is not None:
+                portion = Portion(group, dim, getattr(parameter, "partition_stride", 1))
             if getattr(parameter, "shared", False):
                 if not name.endswith(_HEAD):
                     raise refusal(f"{name}, a shared parameter that is not the output layer's")
@@ -104,10 +105,14 @@ def _portions(
                 yield parameter, portion
 
 
-def _split(parameter: Any, group: Any) -> Portion:
-    """Mamba's parameters are split along their first dimension, and some do not say so."""
-    dim = max(0, getattr(parameter, "partition_dim", 0))
-    return Portion(group, dim, getattr(parameter, "partition_stride", 1))
+def _split_dim(module: Any, key: str) -> int | None:
+    parameter = own_parameters(module)[key]
+    if getattr(parameter, "tensor_model_parallel", False):
+        return max(0, getattr(parameter, "partition_dim", 0))  # Some of Mamba's name none.
+    # Megatron marks no attention sinks, and 0.16 only the weights that it has initialized.
+    if key == "weight":
+        return next((dim for kind, dim in _SPLIT_DIMS.items() if is_a(module, kind)), None)
+    return 0 if key == "softmax_offset" else None
 
 
 def _grouped_name(name: str, layer: Any, tensor_size: int) -> str:

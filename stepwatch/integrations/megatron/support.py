@@ -17,6 +17,7 @@ _FLAGS = (
     "fp8_param_gather",
     "fp4_param_gather",
     "optimizer_cpu_offload",
+    "use_precision_aware_optimizer",
     "optimizer_cuda_graph",
 )
 _SIZES = "gtp_weight_remat_size", "expert_gtp_weight_remat_size"

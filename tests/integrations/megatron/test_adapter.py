@@ -168,6 +168,93 @@ def check_a_mean_loss_keeps_its_gradients():
     assert (rows[0]["grad/l2"], rows[0]["train/weight"]) == (pytest.approx(float(norm)), 2)
 
 
+def check_a_total_that_is_a_view_is_logged():
+    def viewed(mask, losses):
+        return (losses * mask).sum().view(1), mask.sum().int(), {}
+
+    expected = train(Job(), steps=[1])[1][0]["train/loss"]
+    training, adapter, rows = start(Job(), [sw.MicrobatchLoss("host")])
+    with adapter:
+        training.step(adapter.forward_step(partial(forward_step, loss_function=viewed)), 1)
+    assert rows[0]["train/loss"] == pytest.approx(expected)
+
+
+def check_a_checkpoint_lasts_until_the_next_step_begins():
+    class Events(sw.Callback):
+        def on_checkpoint(self, state):
+            seen.append("checkpoint")
+
+        def on_microbatch_start(self, state):
+            seen.append("microbatch")
+
+    seen = []
+    training, adapter, _ = start(PIPELINE, [Events()])
+    with adapter:
+        training.step(adapter.forward_step(forward_step), 1)
+        adapter.state_dict()
+        seen.append("written")
+        training.step(adapter.forward_step(forward_step), 2)
+    assert seen == ["microbatch", "checkpoint", "written", "microbatch"]
+
+
+def check_unmarked_parameters_are_split_all_the_same():
+    settings = {"softmax_type": "learnable", "perform_initialization": False}
+    stats = sw.TensorStats("param", "l2", by="tensor", every=1)
+    training, adapter, rows = start(Job(tensor=2, config=settings), [stats])
+    for _, parameter, _ in training.parts:
+        parameter.data.fill_(0.01)
+    with adapter:
+        training.step(adapter.forward_step(forward_step), 1)
+    for name, size in {
+        "embedding.word_embeddings.weight": 32 * 16,
+        "decoder.layers.0.self_attention.core_attention.softmax_offset": 4,
+        "decoder.layers.0.mlp.linear_fc1.weight": 24 * 16,
+        "decoder.layers.0.mlp.linear_fc2.weight": 16 * 24,
+        "decoder.layers.0.mlp.linear_fc2.bias": 16,
+    }.items():
+        assert rows[0][f"param/l2/{name}"] == pytest.approx(0.01 * size**0.5)
+
+
+def check_a_mean_over_a_split_context_keeps_its_gradients():
+    """Attention over a split context needs Transformer Engine, so this model has none."""
+    from megatron.core import distributed, optimizer, parallel_state, pipeline_parallel, transformer
+
+    def mean_loss(output):
+        total = output.square().sum()
+        torch.distributed.all_reduce(total.data)
+        return total / len(inputs), {}
+
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(context_parallel_size=2)
+    torch.manual_seed(0)
+    inputs, layer = torch.randn(8, 4), torch.nn.Linear(4, 1)
+    loss = layer(inputs).square().mean()
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(layer.parameters())))
+    layer.config = config = transformer.TransformerConfig(
+        num_layers=1, hidden_size=4, num_attention_heads=1, context_parallel_size=2
+    )
+    config.finalize_model_grads_func = distributed.finalize_model_grads
+    layer.model_type, layer.set_input_tensor = None, lambda _: None
+    model = distributed.DistributedDataParallel(
+        config, distributed.DistributedDataParallelConfig(), layer
+    )
+    adam = optimizer.get_megatron_optimizer(optimizer.OptimizerConfig(lr=0.01), [model])
+    own = inputs.chunk(2)[torch.distributed.get_rank()]
+    with MegatronAdapter(model=model, optimizer=adam, sinks=[sink := sw.MemorySink()]) as adapter:
+        pipeline_parallel.get_forward_backward_func()(
+            forward_step_func=adapter.forward_step(lambda _, model: (model(own), mean_loss)),
+            data_iterator=None,
+            model=model,
+            num_microbatches=2,
+            seq_length=8,
+            micro_batch_size=1,
+        )
+        adam.step()
+    parallel_state.destroy_model_parallel()
+    found = sink.rows[0]["train/loss"], sink.rows[0]["grad/l2"]
+    assert found == pytest.approx((loss.item(), norm.item()))
+
+
 def check_callbacks_get_the_buffers_themselves():
     class Looks(sw.Callback):
         def on_gradients_ready(self, state):
@@ -285,7 +372,9 @@ def run_checks(rank, version, names):
 
 
 CHECKS = [name for name in globals() if name.startswith("check_")]
-OF_THE_ENGINE = [name for name in CHECKS if any(w in name for w in ("skipped", "refusals", "plan"))]
+OF_THE_ENGINE = [
+    name for name in CHECKS if any(w in name for w in ("skipped", "refusals", "plan", "unmarked"))
+]
 
 
 @pytest.mark.parametrize(("version", "names"), [("0.16.1", OF_THE_ENGINE), ("0.19.2", CHECKS)])

@@ -1,8 +1,8 @@
 """Where each of DeepSpeed's optimizers keeps the gradients and the master weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -119,54 +119,91 @@ class _FusedHalves(_UnfusedHalves):
         ]
 
 
-class _Fragments(EngineGradients):
-    """Stages 1 and 2, where a rank has one run of each group's flattened parameters."""
+class _Fragment(NamedTuple):
+    """The `run` of a flattened parameter that is a group's nth `piece` here, from `start`."""
 
-    needs: tuple[str, ...] = "bit16_groups", "averaged_gradients"
+    group: int
+    piece: int
+    start: int
+    run: slice
+
+
+class _Fragments(EngineGradients):
+    """Stages 1 and 2, where a rank has one run of each group's flattened parameters.
+
+    DeepSpeed's own `_hp_mapping` is no guide: it misses the order of `round_robin_gradients`.
+    """
+
+    needs: tuple[str, ...] = (
+        "bit16_groups",
+        "round_robin_bit16_groups",
+        "round_robin_bit16_offsets",
+        "single_partition_of_fp32_groups",
+        "averaged_gradients",
+    )
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
-        self._places: dict[Tensor, tuple[int, int] | None] = {}
-        for number, group in enumerate(self.groups()):
-            for parameter in group:
-                require(parameter, "_hp_mapping")
-                self._places[parameter] = self._place(number, parameter)
+        self._fragments: dict[Tensor, _Fragment] = {}
+        for number, master in enumerate(self._masters()):
+            self._cut(number, first=engine.data_parallel_group.rank() * len(master))
 
     def groups(self) -> Sequence[Sequence[Tensor]]:
         return self._optimizer.bit16_groups
 
     def portions(self) -> dict[Tensor, Portion]:
+        runs = dict.fromkeys(chain(*self.groups()), slice(0, 0))
+        runs |= {parameter: fragment.run for parameter, fragment in self._fragments.items()}
         group = self._engine.data_parallel_group
-        return {p: Portion(run=_run_of(p), run_group=group) for p in self._places}
+        return {parameter: Portion(run=run, run_group=group) for parameter, run in runs.items()}
 
     def stored(self, parameter: Any) -> Tensor | None:
-        if (place := self._places.get(parameter)) is None:
+        if (fragment := self._fragments.get(parameter)) is None:
             return None
-        gradients = self._optimizer.averaged_gradients.get(place[0])
-        return None if gradients is None else gradients[place[1]]
+        gradients = self._optimizer.averaged_gradients.get(fragment.group)
+        return None if gradients is None else gradients[fragment.piece]
 
     def weights(self, parameter: Any) -> Tensor:
-        if self._places.get(parameter) is None:
+        if (fragment := self._fragments.get(parameter)) is None:
             return parameter
-        return parameter._hp_mapping.hp_fragment.detach()
+        group, _, start, run = fragment
+        return self._masters()[group].detach().narrow(0, start, run.stop - run.start)
 
-    def _place(self, group: int, parameter: Any) -> tuple[int, int] | None:
-        if parameter._hp_mapping is None:
-            return None
-        require(parameter, "_index_in_param_group")
-        return group, parameter._index_in_param_group
+    def _masters(self) -> Sequence[Tensor]:
+        return self._optimizer.single_partition_of_fp32_groups
+
+    def _offsets(self, group: int) -> Iterable[tuple[Tensor, int]]:
+        """Return where each parameter begins in the whole group's buffer, in that order."""
+        order = self._optimizer.round_robin_bit16_groups[group]
+        return zip(order, self._optimizer.round_robin_bit16_offsets[group], strict=True)
+
+    def _cut(self, group: int, first: int) -> None:
+        last, pieces, covered = first + len(self._masters()[group]), 0, first
+        for parameter, offset in self._offsets(group):
+            end = offset + parameter.numel()
+            if first <= offset < last or offset < first < end:
+                start, stop = max(offset, first), min(end, last)
+                pieces += start > covered  # Padding is a piece of its own.
+                run = slice(start - offset, stop - offset)
+                self._fragments[parameter] = _Fragment(group, pieces, start - first, run)
+                pieces, covered = pieces + 1, stop
 
 
 class _Accumulated(_Fragments):
     """Stage 1 with bfloat16 weights and float32 gradients, of which each rank has all."""
 
-    needs = "bf16_groups", "fp32_groups_gradients", "fp32_groups_gradients_flat"
+    needs = (
+        "bf16_groups",
+        "fp32_groups_flat_partition",
+        "fp32_groups_gradients",
+        "fp32_groups_gradients_flat",
+    )
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         wholes = chain(*self._optimizer.fp32_groups_gradients)
-        pairs = zip(chain(*self.groups()), wholes, strict=True)
-        self._views = {p: whole[_run_of(p)] for p, whole in pairs if self._places[p]}
+        of = dict(zip(chain(*self.groups()), wholes, strict=True))
+        self._views = {p: of[p][fragment.run] for p, fragment in self._fragments.items()}
 
     def groups(self) -> Sequence[Sequence[Tensor]]:
         return self._optimizer.bf16_groups
@@ -182,6 +219,13 @@ class _Accumulated(_Fragments):
 
     def drop(self, parameters: Sequence[Tensor]) -> None:
         self._optimizer.clear_hp_grads()
+
+    def _masters(self) -> Sequence[Tensor]:
+        return self._optimizer.fp32_groups_flat_partition
+
+    def _offsets(self, group: int) -> Iterable[tuple[Tensor, int]]:
+        parameters = self.groups()[group]
+        return zip(parameters, accumulate(map(Tensor.numel, parameters), initial=0), strict=False)
 
 
 class _Partitions(EngineGradients):
@@ -253,13 +297,6 @@ class _Partitions(EngineGradients):
         return self._runs[parameter].stop - self._runs[parameter].start
 
 
-def _run_of(parameter: Any) -> slice:
-    if parameter._hp_mapping is None:
-        return slice(0, 0)
-    address = parameter._hp_mapping.lp_fragment_address
-    return slice(address.start, address.start + address.numel)
-
-
 _BY_OPTIMIZER: dict[str, type[EngineGradients]] = {
     "FP16_UnfusedOptimizer": _UnfusedHalves,
     "FP16_Optimizer": _FusedHalves,
@@ -272,6 +309,8 @@ _BY_OPTIMIZER: dict[str, type[EngineGradients]] = {
 def gradients_of(engine: Any) -> EngineGradients:
     if engine.optimizer is engine.basic_optimizer:
         return EngineGradients(engine)
-    if (name := type(engine.optimizer).__name__) not in _BY_OPTIMIZER:
+    if (name := type(engine.optimizer).__name__) == "DeepSpeedZeRoOffload":
+        raise refusal("an engine that was made for inference, as by evaluate() before train()")
+    if name not in _BY_OPTIMIZER:
         raise refusal(f"the optimizer {name}")
     return _BY_OPTIMIZER[name](engine)

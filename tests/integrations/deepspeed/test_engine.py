@@ -63,7 +63,7 @@ def test_three_ranks():
 
 def test_guards_and_checkpoints_on_two_ranks():
     guards = check_skips, check_errors, check_overflow, check_health, check_edits
-    in_engines(2, *guards, check_checkpoints, check_other_loops, check_unreached)
+    in_engines(2, *guards, check_checkpoints, check_other_loops, check_unreached, check_order)
 
 
 def check_mode(mode):
@@ -109,6 +109,12 @@ def check_halves():
 def check_variants():
     for mode in VARIANTS:
         check_mode(mode)
+
+
+def check_order():
+    """With more parameters in a group than ranks, round robin moves them in the buffer."""
+    for stage in 1, 2:
+        check_mode(Mode(stage, zero={"round_robin_gradients": True}))
 
 
 def check_activations():

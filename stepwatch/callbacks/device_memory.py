@@ -85,7 +85,7 @@ class DeviceMemory(Callback):
         every: Measure at the steps that this divides.
         at: Measure at these steps.
 
-    Example:
+    Examples:
         >>> callback = DeviceMemory(every=100, at=[1, 2])
     """
 

@@ -26,7 +26,7 @@ class EmptyDataloaderGuard(Callback):
     empty. Under a host that shows no loader, it only checks that a step was taken. It logs no keys,
     and costs one small CPU collective at the start of each pass.
 
-    Example:
+    Examples:
         >>> callback = EmptyDataloaderGuard(threshold=2)
     """
 

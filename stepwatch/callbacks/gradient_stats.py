@@ -21,7 +21,7 @@ class GradientStats(TensorStats):
     With `by="layer"`, `"tensor"` or `"optimizer"`, each also comes as `<key>/<group>`. The
     arguments are those of `TensorStats`.
 
-    Example:
+    Examples:
         >>> callback = GradientStats(by="layer", every=10)
     """
 

@@ -96,7 +96,7 @@ class MicrobatchLoss(Callback):
         scaling: `"microbatch"` averages the microbatches' means instead, over as many as ran.
             `"host"` logs the same keys as `"weight"`, and leaves the gradients as they are.
 
-    Example:
+    Examples:
         >>> callbacks = [MicrobatchLoss()]
     """
 

@@ -164,7 +164,7 @@ class OptimizerStats(Callback):
         every: Measure the steps that this divides.
         at: Measure these steps.
 
-    Example:
+    Examples:
         >>> callback = OptimizerStats(every=10)
     """
 

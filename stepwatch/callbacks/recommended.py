@@ -18,7 +18,7 @@ def recommended() -> list[Callback]:
     They are the adapters' three defaults, `OptimizerStats`, `Throughput`, `DeviceMemory`,
     `NonFiniteGuard(check="report")`, `SpikeGuard(stop_on=[])` and `HealthGuard`.
 
-    Example:
+    Examples:
         >>> import stepwatch as sw
         >>> callbacks = [*sw.recommended(), sw.TensorStats("param", ["l2"])]
     """

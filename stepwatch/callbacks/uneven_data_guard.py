@@ -34,7 +34,7 @@ class UnevenDataGuard(Callback):
     It logs no keys. It costs one small CPU collective a microbatch, and no device sync. All ranks
     must run the same number of microbatches in each step.
 
-    Example:
+    Examples:
         >>> callback = UnevenDataGuard()
     """
 

@@ -33,7 +33,7 @@ class Declaration(NamedTuple):
         summarizes: The columns that it asks of `state.summarize_gradients` in
             `on_gradients_ready`, if it reads gradients in no other way.
 
-    Example:
+    Examples:
         >>> class Named(Callback):
         ...     def declare(self):
         ...         return Declaration(name="accuracy", keys=["accuracy"])
@@ -61,7 +61,7 @@ class Callback:
         at: Run them at these steps. With neither given they run at every step, and with
             `every=None` alone at none.
 
-    Example:
+    Examples:
         >>> class LearningRate(Callback):
         ...     def on_gradients_ready(self, state):
         ...         state.log("lr", state.optimizers[0].param_groups[0]["lr"])

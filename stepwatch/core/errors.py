@@ -14,7 +14,7 @@ class GuardError(RuntimeError):
         rank: The rank at fault, or `None` if it is no single rank.
         details: The other keyword arguments. Each is an attribute too.
 
-    Example:
+    Examples:
         >>> error = GuardError("The loss is too good to be true.", loss=0.0)
         >>> error.loss
         0.0
@@ -51,7 +51,7 @@ class CaptureError(RuntimeError):
 class Finding(NamedTuple):
     """A fault that did not stop the run. For a guard's error, `check` is the name of its class.
 
-    Example:
+    Examples:
         >>> finding = Finding("NonFiniteError", 12, "The loss is NaN.")
     """
 

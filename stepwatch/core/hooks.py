@@ -47,7 +47,7 @@ def hook(
             `state.summarize_gradients` with the hooks around it.
         events: For `on_progress`: the names of those that it is told of. By default all.
 
-    Example:
+    Examples:
         >>> import stepwatch as sw
         >>> class ClipsLast(sw.Callback):
         ...     @sw.hook(priority=0.5)

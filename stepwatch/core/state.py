@@ -74,7 +74,7 @@ class State(RunScoped, ABC):
         losses: The sums of the step's loss, and the scaling of its gradients.
         cleanup: Is closed when the run ends, however it ends.
 
-    Example:
+    Examples:
         >>> def on_microbatch_end(self, state):
         ...     state.log(f"{state.phase}/rows", len(state.batch))
     """

@@ -45,7 +45,7 @@ class GradientSource:
         weighed_injections: The names of the autograd functions that inject a loss of their own,
             and that the host gives the weight of the microbatch.
 
-    Example:
+    Examples:
         >>> class MainGradients(GradientSource):
         ...     def read(self, parameter):
         ...         return getattr(parameter, "main_grad", None)

@@ -47,7 +47,7 @@ class Partition:
         activations: By `"<source>:<module>"`, with no globs.
         data_parallel_group: The ranks that see different batches.
 
-    Example:
+    Examples:
         >>> stage = nn.Linear(2, 2)
         >>> partition = Partition(stage, {"": nn.ModuleDict(), "head": stage})
     """

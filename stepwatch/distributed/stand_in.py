@@ -19,7 +19,7 @@ class StandInOptimizer(Optimizer):
         real: The one with master weights or flat buffers, to which schedulers belong.
         groups: The model's parameters behind each of its groups.
 
-    Example:
+    Examples:
         >>> weight = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
         >>> real = torch.optim.SGD([weight.detach().float()], lr=0.5)
         >>> (group,) = StandInOptimizer(real, [[weight]]).param_groups

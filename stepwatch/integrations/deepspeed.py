@@ -30,7 +30,7 @@ class DeepSpeedAdapter(LoopAdapter):
         engine: As `deepspeed.initialize` returned it.
         **options: `report_every`, `sinks`, `layouts` and `failure_file`.
 
-    Example:
+    Examples:
         >>> with DeepSpeedAdapter(engine=engine) as loop:  # doctest: +SKIP
         ...     for batch in loop.epoch(loader):
         ...         engine.backward(sw.weighted_loss(engine(batch).sum(), len(batch)))

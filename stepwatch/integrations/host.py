@@ -71,7 +71,7 @@ class Host:
         graphs: Which parts of the model the host captures in CUDA graphs.
         failure_file: Where to write the error and the last rows, as JSON, if the run fails.
 
-    Example:
+    Examples:
         >>> import stepwatch as sw
         >>> model, sink = nn.Linear(2, 1), sw.MemorySink()
         >>> optimizer, host = torch.optim.SGD(model.parameters(), lr=0.1), Host(sinks=[sink])

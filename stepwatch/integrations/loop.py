@@ -47,7 +47,7 @@ class LoopAdapter(Adapter):
         **options: `report_every`, `sinks`, `layouts`, `data_parallel_group`, `graphs` and
             `failure_file`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stepwatch as sw
         >>> model, sink = torch.nn.Linear(2, 1), sw.MemorySink()

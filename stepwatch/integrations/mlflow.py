@@ -33,7 +33,7 @@ class MLflowSink(BackgroundSink):
         max_queued_values: Beyond this many waiting values, the oldest rows are dropped, loudly.
         close_timeout: How many seconds `close` waits for a tracker that accepts nothing.
 
-    Example:
+    Examples:
         >>> with mlflow.start_run():  # doctest: +SKIP
         ...     train(unit, loader, callbacks=[TNTAdapter(sinks=[MLflowSink()])])
     """

@@ -23,7 +23,7 @@ class TensorBoardSink(BackgroundSink):
         max_queued_values: Beyond this many waiting values, the oldest rows are dropped, loudly.
         close_timeout: How many seconds `close` waits for a disk that accepts nothing.
 
-    Example:
+    Examples:
         >>> sinks = [TensorBoardSink("runs/baseline")]
     """
 

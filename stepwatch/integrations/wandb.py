@@ -36,7 +36,7 @@ class WandbSink(BackgroundSink):
         max_queued_values: Beyond this many waiting values, the oldest rows are dropped, loudly.
         close_timeout: How many seconds `close` waits for a tracker that accepts nothing.
 
-    Example:
+    Examples:
         >>> with wandb.init(project="lm"):  # doctest: +SKIP
         ...     train(unit, loader, callbacks=[TNTAdapter(sinks=[WandbSink()])])
     """

@@ -33,7 +33,7 @@ def weighted_loss(total: Tensor, weight: Tensor | float = 1) -> Tensor:
         total: The sum of the microbatch's losses, as from `reduction="sum"`.
         weight: How much went into that sum, such as the number of unmasked tokens.
 
-    Example:
+    Examples:
         >>> weighted_loss(torch.tensor(6.0), 4)
         tensor(1.5000)
     """

@@ -62,7 +62,7 @@ class Accumulator(compat.InPlaceMetric):
     report, on those copies, merged over ranks and on the CPU. An assignment to a state is a copy
     into its storage, so its shape is fixed. With a list state, it is computed when it is logged.
 
-    Example:
+    Examples:
         >>> class Peak(Accumulator):
         ...     def __init__(self):
         ...         super().__init__()

@@ -110,7 +110,7 @@ class UnderflowFraction(_Average):
 
     The default is the smallest subnormal of FP8 E4M3. It logs `<source>/underflow_fraction`.
 
-    Example:
+    Examples:
         >>> UnderflowFraction(1e-3).as_metric()(torch.tensor([0.0, 1e-4, 0.5, 1.0])).item()
         0.25
     """

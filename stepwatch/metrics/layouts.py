@@ -15,7 +15,7 @@ class Layout:
 class Replicated(Layout):
     """Ranks that see the same batch hold equal copies of this activation.
 
-    Example:
+    Examples:
         >>> layouts = {"output:layers.*.down": Replicated()}
     """
 
@@ -27,7 +27,7 @@ class Sharded(Layout):
     Parts may be uneven or empty. Without a `group`, all ranks that hold the parameter take part,
     or, for an activation, all ranks that see the same batch.
 
-    Example:
+    Examples:
         >>> layouts = {"layers.*.up.weight": Sharded(0), "output:layers.*.up": Sharded(-1)}
     """
 
@@ -41,7 +41,7 @@ class FlatShard(Layout):
 
     Elements past the end of the tensor are padding, and are ignored.
 
-    Example:
+    Examples:
         >>> layouts = {"embedding.weight": FlatShard(shape=(1000, 64), start=32_000)}
     """
 
@@ -60,7 +60,7 @@ class Owned(Layout):
     Args:
         copies: The ranks that hold a copy of this rank's tensor, if there are any.
 
-    Example:
+    Examples:
         >>> layouts = {"layers.*.experts.*": Owned()}
     """
 
@@ -71,7 +71,7 @@ class Owned(Layout):
 class Tied(Layout):
     """This parameter is a copy of the one called `to` on another pipeline stage.
 
-    Example:
+    Examples:
         >>> layouts = {"head.weight": Tied("embedding.weight")}
     """
 

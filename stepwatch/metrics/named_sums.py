@@ -14,7 +14,7 @@ from stepwatch.metrics.reductions import sums
 class NamedSums(StepAccumulator):
     """Sums of Python numbers by name. Ranks may use different names, and a graph sees none.
 
-    Example:
+    Examples:
         >>> retries = NamedSums()
         >>> retries.update({"disk": 1, "network": 2})
         >>> retries.update({"disk": 1})

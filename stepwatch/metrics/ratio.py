@@ -14,7 +14,7 @@ class RatioOfSums(Accumulator):
 
     Non-finite totals are kept, not dropped. With no weight at all the result is NaN.
 
-    Example:
+    Examples:
         >>> loss = RatioOfSums()
         >>> loss.update(total=5.0, weight=1)
         >>> loss.update(total=3.0, weight=3)

@@ -64,7 +64,7 @@ class RouterStatistics(Accumulator):
 
     Every method that adds to the state leaves it as it is if `due` is a false tensor.
 
-    Example:
+    Examples:
         >>> router = RouterStatistics(experts=2, top_k=1)
         >>> router.update(torch.tensor([[[0.75, 0.25], [0.75, 0.25]]]))
         >>> router.compute()["balance_loss"].item()

@@ -23,7 +23,7 @@ class Statistic:
         degree: `k`, if multiplying the tensor by any `c > 0` multiplies the statistic by `c**k`.
             Optional: it saves memory on `output_grad`, whose scale is known only after the step.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stepwatch.metrics import Count, Sum
         >>> class PositiveShare(Statistic):

@@ -26,7 +26,7 @@ class TensorStatistics(GroupedStatistics, GrowingMetric):
     Args:
         stats: Names of built-in statistics, or instances of `Statistic`.
 
-    Example:
+    Examples:
         >>> metric = TensorStatistics(["l2", "max"])
         >>> metric.update(torch.tensor([3.0]))
         >>> metric.update(torch.tensor([4.0, 9.0]), mask=torch.tensor([True, False]))
@@ -116,7 +116,7 @@ class GradientStatistics(TensorStatistics):
     Ranks are taken to hold different tensors, as those of `state.gradients` are. For copies, such
     as each `.grad` under DDP, pass `sync_on_compute=False`.
 
-    Example:
+    Examples:
         >>> metric = GradientStatistics()
         >>> metric.update([torch.tensor([3.0]), None, torch.tensor([0.0, -4.0])])
         >>> metric.compute()["l2"].item()

@@ -33,7 +33,7 @@ def record(*, outputs: Any = None, loss: Tensor | float | None = None) -> None:
     Call it before `gradients_ready` and the optimizer's step. Several losses for one microbatch
     are averaged. Outside a run it does nothing.
 
-    Example:
+    Examples:
         >>> record(outputs={"logits": torch.zeros(4, 10)}, loss=torch.tensor(2.3))
     """
     outputs, loss = detached(outputs), detached(loss)
@@ -93,7 +93,7 @@ def gradients_ready(optimizer: Optimizer | Sequence[Optimizer] | None = None) ->
         optimizer: Where optimizers take turns, the one or all those that are about to step. By
             default that is worked out from the backward passes and the earlier turns.
 
-    Example:
+    Examples:
         >>> def finish_step(model, optimizer):
         ...     gradients_ready()
         ...     model.weight.grad.clamp_(-1, 1)

@@ -13,7 +13,7 @@ class ConsoleSink:
 
     A line shows losses first, and overall values before those of groups, up to twelve in all.
 
-    Example:
+    Examples:
         >>> ConsoleSink().write([{"step": 10, "train/loss": 2.5, "grad/l2": 0.123456}])
         step 10  train/loss 2.5  grad/l2 0.1235
     """

@@ -18,7 +18,7 @@ class JsonlSink:
     file, after removing a last line that a killed job left unfinished. Rows that could not be
     written are tried again at the next report.
 
-    Example:
+    Examples:
         >>> sink = JsonlSink("runs/baseline.jsonl")
     """
 

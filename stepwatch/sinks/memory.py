@@ -6,7 +6,7 @@ from stepwatch.core.state import Row
 class MemorySink:
     """Keeps every row in `rows`, on every rank.
 
-    Example:
+    Examples:
         >>> sink = MemorySink()
         >>> sink.write([{"step": 1, "train/loss": 2.5}])
         >>> sink.rows

@@ -43,7 +43,7 @@ class GraphPlan:
         whole_layers: Whether a region's graph takes in the rest of its layer, as under
             Megatron's `local` implementation.
 
-    Example:
+    Examples:
         >>> plan = GraphPlan(modules=["blocks.*.ffn"])
         >>> plan.covers("blocks.3.ffn.up"), plan.covers("head")
         (True, False)

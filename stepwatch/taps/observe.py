@@ -26,7 +26,7 @@ def observe(name: str, tensor: Tensor, mask: Tensor | None = None) -> None:
         tensor: Any tensor.
         mask: False for padding. It has the tensor's leading dimensions, or all of them.
 
-    Example:
+    Examples:
         >>> scores = torch.zeros(2, 5, 5)
         >>> observe("attention_scores", scores, mask=torch.ones(2, 5, dtype=torch.bool))
     """

@@ -60,7 +60,7 @@ def assert_capture_safe(
     Raises:
         AssertionError: With the cause, and the line of your code.
 
-    Example:
+    Examples:
         >>> class Confidence(Callback):
         ...     def on_microbatch_end(self, state):
         ...         state.log("confidence", state.outputs["logits"].softmax(-1).amax(-1))

@@ -62,7 +62,7 @@ class ExpectationGuard(Callback):
             some step, on some rank.
         unused: Globs over the names of parameters that need not.
 
-    Example:
+    Examples:
         >>> callback = ExpectationGuard(
         ...     stays={"grad/l2": (0, 100)}, ends={"eval/loss": (None, 2.5)}, gradients=True
         ... )

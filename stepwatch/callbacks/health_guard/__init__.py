@@ -46,7 +46,7 @@ class HealthGuard(Callback):
         findings: Those of the latest run, each a `Finding`.
         unchecked: After a run, the checks that passed no judgement on it, and why.
 
-    Example:
+    Examples:
         >>> guard = HealthGuard(action="raise", ignore=["eval_overlap"])
     """
 

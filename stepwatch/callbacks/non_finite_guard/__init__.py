@@ -74,7 +74,7 @@ class NonFiniteGuard(Callback):
         locate: Also name the first module that went bad. It checks every operation, so it is slow.
         save_batch: A folder. A rank at fault saves the list of the step's microbatches in it.
 
-    Example:
+    Examples:
         >>> callback = NonFiniteGuard(action="skip", max_skips=3, save_batch="bad-batches")
     """
 

@@ -41,7 +41,7 @@ class RouterStats(Callback):
         every: Measure at steps that this divides. By default at every step.
         at: Measure at these steps.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stepwatch as sw
         >>> class Router(torch.nn.Linear):

@@ -55,7 +55,7 @@ class SpikeGuard(Callback):
         patience: For how many values a rise must last. A young run gets fewer, down to 10.
         tolerance: The share of its best level by which a key may rise for good.
 
-    Example:
+    Examples:
         >>> callback = SpikeGuard(["grad/l2"], tolerance=0.5)
     """
 

@@ -51,7 +51,7 @@ class StallGuard(Callback):
         checkpoint_timeout: The same for a checkpoint, and for closing the sinks at the run's end.
             By default 10 times `timeout`.
 
-    Example:
+    Examples:
         >>> callback = StallGuard(60, first_step_timeout=1800)
     """
 

@@ -42,7 +42,7 @@ class TensorStats(Callback):
         every: Measure at steps that this divides. By default at every step.
         at: Measure at these steps.
 
-    Example:
+    Examples:
         >>> callback = TensorStats("output", ["rms", "absmax"], by="layer", every=50)
     """
 
@@ -89,7 +89,7 @@ class TensorStats(Callback):
             specs: Specs, in a list or separated by commas or spaces.
             observed: The names that the model gives to `observe`, which are sources too.
 
-        Example:
+        Examples:
             >>> callbacks = TensorStats.from_specs("layer-grad-l2:50, output-absmax")
         """
         sources = (*SOURCES, *observed)

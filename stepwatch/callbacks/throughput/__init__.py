@@ -35,7 +35,7 @@ class Throughput(Callback):
         flops_per_step: Or those of a whole step, over all ranks.
         peak_flops: What one device can do in a second, at the precision in use.
 
-    Example:
+    Examples:
         >>> callback = Throughput(flops_per_weight=6 * 124e6, peak_flops=989e12)
     """
 

@@ -35,7 +35,7 @@ class AccelerateAdapter(LoopAdapter):
         **options: `report_every`, `sinks`, `layouts`, `data_parallel_group`, `graphs` and
             `failure_file`.
 
-    Example:
+    Examples:
         >>> with AccelerateAdapter(  # doctest: +SKIP
         ...     accelerator=accelerator, model=model, optimizer=optimizer
         ... ) as loop:

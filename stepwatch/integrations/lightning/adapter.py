@@ -51,7 +51,7 @@ class LightningAdapter(Adapter, HostCallback):
         **options: `report_every`, `sinks`, `layouts`, `data_parallel_group`, `graphs` and
             `failure_file`.
 
-    Example:
+    Examples:
         >>> import stepwatch as sw
         >>> adapter = LightningAdapter([sw.MicrobatchLoss(), sw.GradientStats(by="layer")])
         >>> options = {"accumulate_grad_batches": 4, "callbacks": [adapter]}  # For the Trainer.

@@ -44,7 +44,7 @@ class MegatronAdapter(Adapter):
         **options: `report_every`, `sinks`, `layouts`, `graphs` and `failure_file`. By default
             `graphs` is the plan in the model's config.
 
-    Example:
+    Examples:
         >>> with MegatronAdapter(model=chunks, optimizer=optimizer) as adapter:  # doctest: +SKIP
         ...     for _ in range(steps):
         ...         zero_gradients()

@@ -38,7 +38,7 @@ def graph_plan(config: object) -> GraphPlan:
         ValueError: The settings contradict each other, hold an unknown value, or are misspelled.
         TypeError: `config` has none of the graph settings.
 
-    Example:
+    Examples:
         >>> graph_plan({"cuda_graph_impl": "local", "cuda_graph_scope": "full_iteration"}).enabled
         True
     """
@@ -60,7 +60,7 @@ def apply_graph_plan(plan: GraphPlan, config: object) -> None:
     Raises:
         ValueError: This generation of Megatron cannot express the plan. Nothing is changed.
 
-    Example:
+    Examples:
         >>> config = {"cuda_graph_impl": "none", "cuda_graph_modules": []}
         >>> apply_graph_plan(GraphPlan(full_iteration=True), config)
         >>> config["cuda_graph_impl"]

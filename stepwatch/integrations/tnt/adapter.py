@@ -44,7 +44,7 @@ class TNTAdapter(Adapter, tnt.Callback):
         sinks: TNT's loggers are welcome here. By default, those that are attributes of the unit.
         **options: `report_every`, `layouts`, `data_parallel_group`, `graphs` and `failure_file`.
 
-    Example:
+    Examples:
         >>> import stepwatch as sw
         >>> callbacks = [TNTAdapter([sw.MicrobatchLoss(), sw.GradientStats()])]  # For train().
     """

@@ -34,7 +34,7 @@ class TransformersAdapter(Adapter):
         **options: `report_every`, `sinks`, `layouts`, `data_parallel_group`, `graphs` and
             `failure_file`.
 
-    Example:
+    Examples:
         >>> import stepwatch as sw
         >>> def train(trainer):
         ...     TransformersAdapter([sw.MicrobatchLoss(), sw.GradientStats()]).attach(trainer)

@@ -47,7 +47,7 @@ def watch(
         callbacks: By default `recommended()`, and then a guard's error is only a finding.
         **options: As for `LoopAdapter`.
 
-    Example:
+    Examples:
         >>> import stepwatch as sw
         >>> model, sink = nn.Linear(2, 1), sw.MemorySink()
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -48,7 +48,7 @@ class Summarizer:
         wanted: The columns that will be read. Any other but the count may hold anything. With
             `MOMENTS` among them, rows end in the five fields of `reductions.Moments`.
 
-    Example:
+    Examples:
         >>> summarize = Summarizer()
         >>> summarize([torch.tensor([3.0, -4.0, 0.0])]).tolist()
         [[3.0, -1.0, 7.0, 25.0, 1.0, 0.0, 3.0, 4.0]]

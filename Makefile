@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 MEGATRON_VERSIONS := 0.14.0 0.16.1 0.19.2
 DEEPSPEED := $(VENV)/deepspeed/0.20.3
+DOCS_VENV := $(VENV)/docs
 FLOORS_VENV ?= .venv-floors
 FLOORS_TESTS ?= tests/conformance tests/examples tests/cli tests/integrations \
 	tests/run/test_clipping.py tests/run/test_clipping_ranks.py tests/run/test_turns.py \
@@ -15,13 +16,20 @@ GPU_TESTS_training := tests/gpu
 GPU_TESTS_graphs := tests/graphs --ignore=tests/graphs/test_compile.py
 GPU_TESTS_kernels := tests/metrics/kernels tests/loss/test_ledgers.py tests/benchmarks/test_benchmark.py
 
-.PHONY: demo test lint packaging floors bench mistakes gpu
+.PHONY: demo docs test lint packaging floors bench mistakes gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/dev.installed $(MEGATRON_VERSIONS:%=$(VENV)/megatron/%) $(DEEPSPEED)
 	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# A broken link or anchor fails the build. The theme's search works only from a server.
+docs: $(DOCS_VENV)/installed
+	rm -rf build/pages
+	$(DOCS_VENV)/bin/python docs/gather.py build/pages
+	PATH="$(abspath $(DOCS_VENV))/bin:$$PATH" zensical build --clean --strict
+	@echo "To read and search it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 bench: $(VENV)/dev.installed $(VENV)/megatron/0.19.2 $(DEEPSPEED)
 	$(BIN)/python -m benchmarks
@@ -66,6 +74,13 @@ $(VENV)/demo.installed: $(VENV)/torch.installed pyproject.toml
 
 $(VENV)/dev.installed: $(VENV)/torch.installed pyproject.toml
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+# The site needs no torch. ruff lays out the reference's signatures.
+$(DOCS_VENV)/installed: constraints.txt
+	$(PYTHON) -m venv $(DOCS_VENV)
+	$(DOCS_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
+		zensical mkdocstrings-python ruff
 	touch $@
 
 # Megatron's versions, side by side. On a CPU it needs none of its dependencies but torch and triton.

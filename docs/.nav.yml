@@ -9,4 +9,5 @@ nav:
   - Run at scale: scale
   - Add a host: hosts
   - Reference: reference
+  - Examples: project/examples.md
   - Changelog: project/CHANGELOG.md

@@ -4,6 +4,7 @@ In the repository, a link leaves docs/ to reach an example or the changelog. A s
 outside it, so those files become pages under project/, and the links follow them.
 """
 
+import ast
 import os
 import re
 import shutil
@@ -39,12 +40,22 @@ def page_of(path: Path) -> str:
     return f"---\nsearch:\n  exclude: true\n---\n# {title}\n\n````{language}\n{text}````\n"
 
 
+def list_of_examples() -> str:
+    page = "# Examples\n\nThese files are in the repository's `examples/` folder.\n\n"
+    for path in sorted(ROOT.glob("examples/**/[!_]*.py")):
+        summary, *_ = (ast.get_docstring(ast.parse(path.read_bytes())) or "").split("\n\n")
+        name = path.relative_to(ROOT / "examples").as_posix()
+        page += f"- [`{name}`](examples/{name}.md): {summary}\n"
+    return page
+
+
 def gather(folder: Path) -> None:
     shutil.copytree(DOCS, folder, ignore=shutil.ignore_patterns("*.md", "*.py"))
     for path in [*DOCS.rglob("*.md"), *(each for glob in OUTSIDE for each in ROOT.glob(glob))]:
         page = folder / place_of(path)
         page.parent.mkdir(parents=True, exist_ok=True)
         page.write_text(page_of(path), encoding="utf-8")
+    (folder / place_of(ROOT / "examples")).write_text(list_of_examples(), encoding="utf-8")
 
 
 if __name__ == "__main__":

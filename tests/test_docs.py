@@ -1,4 +1,4 @@
-"""The README and the manual are true: their code runs, and their links lead somewhere."""
+"""The README and the manual are true: their programs run. `make docs` checks their links."""
 
 import doctest
 import re
@@ -6,8 +6,6 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-
-import stepwatch as sw
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -52,19 +50,3 @@ def test_the_readmes_program_logs_every_step(tmp_path, monkeypatch):
     program, _ = next(complete_programs(ROOT / "README.md"))
     exec(program, {"__name__": "__main__"})
     assert Path("run.jsonl").read_text().count('"train/weight": 48.0') == 20
-
-
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_to_files_and_headings(page):
-    for target, _, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(#([^)]*))?\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-
-
-def test_the_reference_has_every_public_name():
-    reference = (ROOT / "docs" / "reference" / "index.md").read_text()
-    names = [*sw.__all__, *sw.metrics.__all__, *sw.testing.__all__]
-    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []

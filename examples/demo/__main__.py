@@ -1,18 +1,23 @@
-"""Train under three hosts, compare their rows and gradients, and then lose the data."""
+"""Compare three hosts' rows and gradients, lose the data, and name a script's mistake."""
 
 import argparse
+import json
 import logging
 import math
 import statistics
+import subprocess
 import sys
+import tempfile
 import textwrap
 import warnings
+from pathlib import Path
 
 import stepwatch as sw
 from examples.demo.task import ACCUMULATE, BATCH_SIZE, Trainee, docstrings, loader_of
 
 TOLERANCE = 1e-9
 SHOWN = {"train/loss": ".7f", "grad/l2": ".7f"}
+SCRIPT = Path(__file__).resolve().parents[1] / "silent_mistake.py"
 
 
 def compare_hosts(hosts, steps):
@@ -85,6 +90,23 @@ def lose_the_data(hosts):
         print("\n" + textwrap.fill(f"EmptyDataloaderError: {message}", 82))
 
 
+def name_a_mistake():
+    print("\nLast, a script that never heard of stepwatch, and whose accuracy looks fine.\n")
+    print(f"$ stepwatch run examples/{SCRIPT.name}", flush=True)
+    command = [sys.executable, "-m", "stepwatch", "run", SCRIPT]
+    with tempfile.TemporaryDirectory() as folder:
+        ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if ran.returncode:
+            sys.exit(ran.stderr)
+        record = json.loads(Path(folder, "stepwatch-out", "findings.json").read_text())
+    print(ran.stdout, end="")
+    for line in ran.stderr.splitlines():
+        if line.startswith("stepwatch:") and "stepwatch-out" not in line:  # That folder is gone.
+            print(textwrap.fill(line, 82, subsequent_indent=" " * 13))
+    if not record["findings"]:
+        sys.exit("stepwatch run named no mistake.")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
     parser.add_argument("--steps", type=int, default=48, help="1 to 64 (default: %(default)s)")
@@ -102,6 +124,7 @@ def main():
             lose_the_data(HOSTS)
     finally:
         logging.disable(logging.NOTSET)
+    name_a_mistake()
 
 
 if __name__ == "__main__":

@@ -74,12 +74,12 @@ class DeviceMemory(Callback):
     | Key | Value |
     |---|---|
     | `memory/allocated` | Held by tensors, on the device that has most. |
-    | `memory/reserved` | Held by torch's allocator, likewise. |
-    | `memory/peak` | The most that was allocated since the counter was last reset, likewise. |
-    | `memory/retries` | How often an allocator had to free its cache so far, likewise. |
+    | `memory/reserved` | Held by torch's allocator, on the device that has most. |
+    | `memory/peak` | The most that any device had allocated since its counter was last reset. |
+    | `memory/retries` | How often an allocator has had to free its cache, on the worst device. |
     | `memory/free`, `memory/total` | The driver's figures for the device with least free. |
     | `memory/resident` | The resident memory of the largest process. On a CPU, the only size. |
-    | `memory/fullest_rank` | Of several: the one with least free, or else the highest peak. |
+    | `memory/fullest_rank` | Of several ranks, the one with least free, or else the highest peak. |
 
     Args:
         every: Measure at the steps that this divides.

@@ -26,6 +26,9 @@ class EmptyDataloaderGuard(Callback):
     empty. Under a host that shows no loader, it only checks that a step was taken. It logs no keys,
     and costs one small CPU collective at the start of each pass.
 
+    Args:
+        threshold: How many empty training epochs in a row stop the run.
+
     Examples:
         >>> callback = EmptyDataloaderGuard(threshold=2)
     """

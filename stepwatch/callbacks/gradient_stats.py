@@ -17,9 +17,15 @@ class GradientStats(TensorStats):
     | `grad/mean`, `grad/absmax` | Their mean, and their largest magnitude. |
     | `grad/zero_fraction` | The share of zeros. |
     | `grad/nonfinite` | How many are NaN or infinite. |
+    | `grad/<statistic>/<group>` | Each of those five for one group, unless `by="all"`. |
 
-    With `by="layer"`, `"tensor"` or `"optimizer"`, each also comes as `<key>/<group>`. The
-    arguments are those of `TensorStats`.
+    Args:
+        by: `"all"`, `"layer"`, `"tensor"`, `"optimizer"`, or a function from a parameter's name
+            to its group or `None`.
+        match: A glob over parameter names, or a module class. By default all parameters.
+        name: Replaces `grad` in the keys.
+        every: Measure at steps that this divides. By default at every step.
+        at: Measure at these steps.
 
     Examples:
         >>> callback = GradientStats(by="layer", every=10)

@@ -90,6 +90,7 @@ class MicrobatchLoss(Callback):
     | `train/loss` | `sum(total) / sum(weight)` over the step. Left out if the weight is 0. |
     | `train/weight` | `sum(weight)` over the step. |
     | `train/epoch_loss` | The same ratio over the epoch, without steps that a guard dropped. |
+    | `train/epoch_loss/<loader>` | That, for a training loader with a name. |
     | `eval/loss`, or `eval/loss/<loader>` | The same ratio over an evaluation pass. |
 
     Args:

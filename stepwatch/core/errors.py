@@ -41,7 +41,7 @@ def _rebuild(kind: type[GuardError], args: tuple[Any, ...]) -> GuardError:
 
 
 class RankMismatchError(GuardError):
-    """The ranks are set up differently, or have reached different points of the run."""
+    """The ranks are set up differently, or out of step. Any run raises it, with no guard."""
 
 
 class CaptureError(RuntimeError):
@@ -49,11 +49,7 @@ class CaptureError(RuntimeError):
 
 
 class Finding(NamedTuple):
-    """A fault that did not stop the run. For a guard's error, `check` is the name of its class.
-
-    Examples:
-        >>> finding = Finding("NonFiniteError", 12, "The loss is NaN.")
-    """
+    """A fault that did not stop the run. For a guard's error, `check` is the name of its class."""
 
     check: str
     step: int

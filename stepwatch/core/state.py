@@ -70,6 +70,9 @@ class State(RunScoped, ABC):
         main_device: Where the training runs. It is `device`, unless it lacks float64.
         scaler: The `GradScaler`, if one is enabled.
         callbacks: All of the run's.
+        ranks: This `rank`, their `size`, and small exchanges between them.
+        progress: How far the run has got.
+        graph: Whether a CUDA graph is being captured.
         inventory: The modules and parameters of all ranks, and this rank's shards of them.
         losses: The sums of the step's loss, and the scaling of its gradients.
         cleanup: Is closed when the run ends, however it ends.
@@ -112,6 +115,7 @@ class State(RunScoped, ABC):
 
     @property
     def optimizers(self) -> list[Optimizer]:
+        """All of the run's optimizers."""
         return list(self.progress.optimizers)
 
     @property
@@ -136,6 +140,7 @@ class State(RunScoped, ABC):
 
     @property
     def batch(self) -> Any:
+        """The microbatch as the loader gave it, or `None` outside one."""
         microbatch = self.progress.microbatch
         return microbatch.batch if microbatch else None
 

@@ -16,6 +16,7 @@ class Portion(NamedTuple):
 
     Attributes:
         group: The ranks whose parameters are equal parts of the whole one along `dim`.
+        dim: The dimension that is split.
         stride: The whole is this many blocks along `dim`, and the group splits each of them.
         run: The part of the flattened parameter that this rank updates, if others update the rest.
             The gradient source then gives only that part, flat.

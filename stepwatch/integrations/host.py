@@ -45,6 +45,8 @@ class Position(NamedTuple):
     """How far a trainer has got, for a run to which no state was loaded.
 
     Attributes:
+        step: How many steps are done.
+        epoch: How many epochs are done.
         counter: Returns the trainer's own count of steps. While that stays what it was at the end
             of the last run, the next one goes on from that run's state.
         exact: Whether `step` holds even then.
@@ -109,10 +111,12 @@ class Host:
 
     @property
     def callbacks(self) -> Sequence[Callback]:
+        """Those that were given, or the defaults."""
         return self._settings.callbacks
 
     @property
     def sinks(self) -> Sequence[Sink]:
+        """Those that the user gave, if any."""
         return self._sinks or ()
 
     @property
@@ -158,11 +162,16 @@ class Host:
 
         Args:
             model: With its wrappers.
+            optimizers: None of them, for a run that only evaluates or predicts.
             training: By default, whether there is an optimizer.
+            scaler: The `GradScaler`, if the trainer has one.
+            gradients: Where they are, if not in `.grad`.
             partition: This rank's part of a model that the trainer has split by its own means.
+            device: Where the training runs, if the parameters do not tell.
             world_size: By the trainer's count. It must be 1, or that of the process group.
             loggers: The sinks, unless the user has given some.
             mirrors: Sinks that get the rows in any case.
+            position: How far the trainer has got, in case it resumes without our state.
         """
         if self._run is not None and self.state and not self.running:
             lifecycle.end_early(self._run)
@@ -194,6 +203,9 @@ class Host:
         """Begin a pass unless it is open already, and return whether it is new.
 
         Args:
+            phase: `"train"`, `"eval"` or `"predict"`.
+            loader: What callbacks get as `state.dataloader`.
+            name: Tells several loaders apart in the keys.
             finished_epochs: By the trainer's count. It tells if a resumed epoch goes on.
             may_be_empty: False if no resume could explain a loader without a batch.
             goes_on: Whether the trainer resumes an evaluation that a checkpoint was taken in.
@@ -232,6 +244,7 @@ class Host:
         """Say that the loader gave a batch.
 
         Args:
+            batch: What callbacks get as `state.batch`.
             closes_epoch: Whether the trainer will step early because it is the epoch's last.
             optimizers: The trainer's, if it can replace them during a run, or add to their end.
             same_step: End the last microbatch, but not its step, even if an optimizer has stepped.
@@ -262,6 +275,7 @@ class Host:
 
         Args:
             loss: `None` if it may not be the microbatch's mean loss.
+            divisor: What the trainer divides it by, such as the number of microbatches.
         """
         run = self._running()
         run.loss.host_divisor = divisor

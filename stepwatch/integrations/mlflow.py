@@ -30,8 +30,9 @@ class MLflowSink(BackgroundSink):
     Args:
         run_id: The run. By default it is `mlflow.active_run()`, at the first write.
         tracking_uri: The store or server. By default it is `mlflow.get_tracking_uri()`.
-        max_queued_values: Beyond this many waiting values, the oldest rows are dropped, loudly.
-        close_timeout: How many seconds `close` waits for a tracker that accepts nothing.
+        **options: Beyond `max_queued_values` waiting values (1,000,000), the oldest rows are
+            dropped, loudly. `close_timeout` is how many seconds `close` waits for a tracker
+            that accepts nothing (120).
 
     Examples:
         >>> with mlflow.start_run():  # doctest: +SKIP

@@ -20,8 +20,9 @@ class TensorBoardSink(BackgroundSink):
 
     Args:
         log_dir: A directory for event files, or a `SummaryWriter` of yours, which stays open.
-        max_queued_values: Beyond this many waiting values, the oldest rows are dropped, loudly.
-        close_timeout: How many seconds `close` waits for a disk that accepts nothing.
+        **options: Beyond `max_queued_values` waiting values (1,000,000), the oldest rows are
+            dropped, loudly. `close_timeout` is how many seconds `close` waits for a disk that
+            accepts nothing (120).
 
     Examples:
         >>> sinks = [TensorBoardSink("runs/baseline")]

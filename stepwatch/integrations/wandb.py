@@ -33,8 +33,9 @@ class WandbSink(BackgroundSink):
 
     Args:
         run: The run. By default it is `wandb.run`, at the first write.
-        max_queued_values: Beyond this many waiting values, the oldest rows are dropped, loudly.
-        close_timeout: How many seconds `close` waits for a tracker that accepts nothing.
+        **options: Beyond `max_queued_values` waiting values (1,000,000), the oldest rows are
+            dropped, loudly. `close_timeout` is how many seconds `close` waits for a tracker
+            that accepts nothing (120).
 
     Examples:
         >>> with wandb.init(project="lm"):  # doctest: +SKIP

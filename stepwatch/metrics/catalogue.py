@@ -108,7 +108,10 @@ class Nonfinite(Statistic):
 class UnderflowFraction(_Average):
     """The share of values that are not zero, yet smaller in magnitude than `threshold`.
 
-    The default is the smallest subnormal of FP8 E4M3. It logs `<source>/underflow_fraction`.
+    It is the one built-in statistic that takes an argument, and logs `<source>/underflow_fraction`.
+
+    Args:
+        threshold: By default the smallest subnormal of FP8 E4M3.
 
     Examples:
         >>> UnderflowFraction(1e-3).as_metric()(torch.tensor([0.0, 1e-4, 0.5, 1.0])).item()

@@ -27,6 +27,10 @@ class Sharded(Layout):
     Parts may be uneven or empty. Without a `group`, all ranks that hold the parameter take part,
     or, for an activation, all ranks that see the same batch.
 
+    Args:
+        dim: The dimension that is split.
+        group: The process group that splits it.
+
     Examples:
         >>> layouts = {"layers.*.up.weight": Sharded(0), "output:layers.*.up": Sharded(-1)}
     """
@@ -40,6 +44,10 @@ class FlatShard(Layout):
     """This rank holds a run of the flattened tensor of `shape`, beginning at element `start`.
 
     Elements past the end of the tensor are padding, and are ignored.
+
+    Args:
+        shape: The whole tensor's.
+        start: The index of this rank's first element in the flattened tensor.
 
     Examples:
         >>> layouts = {"embedding.weight": FlatShard(shape=(1000, 64), start=32_000)}
@@ -70,6 +78,9 @@ class Owned(Layout):
 @dataclass(frozen=True)
 class Tied(Layout):
     """This parameter is a copy of the one called `to` on another pipeline stage.
+
+    Args:
+        to: The name of the original, which is the one that counts.
 
     Examples:
         >>> layouts = {"head.weight": Tied("embedding.weight")}

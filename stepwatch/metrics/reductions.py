@@ -64,7 +64,12 @@ def _count(values: Tensor, keep: Tensor | None) -> Tensor:
 
 
 class Sum(Reduction):
-    """The sum of the values."""
+    """The sum of the values.
+
+    Args:
+        values: A tensor that is computed from the piece, element by element.
+        dim: In `slices`, -1 reduces each row and 0 each column.
+    """
 
     identity = (0.0,)
 
@@ -77,14 +82,14 @@ class Sum(Reduction):
 
 
 class Count(Sum):
-    """How many values there are."""
+    """How many values there are. The arguments are those of `Sum`."""
 
     def _reduce_last(self, values: Tensor, keep: Tensor | None, positions: Positions) -> Tensor:
         return _count(values, keep)
 
 
 class Max(Reduction):
-    """The largest value, or NaN if there is one."""
+    """The largest value, or NaN if there is one. The arguments are those of `Sum`."""
 
     identity = (-math.inf,)
 
@@ -97,7 +102,7 @@ class Max(Reduction):
 
 
 class Min(Max):
-    """The smallest value, or NaN if there is one."""
+    """The smallest value, or NaN if there is one. The arguments are those of `Sum`."""
 
     def _reduce_last(self, values: Tensor, keep: Tensor | None, positions: Positions) -> Tensor:
         return super()._reduce_last(-values, keep, positions)
@@ -139,7 +144,8 @@ class CentralMoments(NamedTuple):
 class Moments(Reduction):
     """The `mean`, and the central moments `variance`, `third` and `fourth` of the population.
 
-    They stay accurate when the mean dwarfs the spread, as sums of powers would not.
+    They stay accurate when the mean dwarfs the spread, as sums of powers would not. The
+    arguments are those of `Sum`.
     """
 
     identity = (0.0,) * 5

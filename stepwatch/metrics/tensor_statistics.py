@@ -25,6 +25,7 @@ class TensorStatistics(GroupedStatistics, GrowingMetric):
 
     Args:
         stats: Names of built-in statistics, or instances of `Statistic`.
+        **kwargs: Those of a torchmetrics `Metric`.
 
     Examples:
         >>> metric = TensorStatistics(["l2", "max"])

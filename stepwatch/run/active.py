@@ -33,6 +33,10 @@ def record(*, outputs: Any = None, loss: Tensor | float | None = None) -> None:
     Call it before `gradients_ready` and the optimizer's step. Several losses for one microbatch
     are averaged. Outside a run it does nothing.
 
+    Args:
+        outputs: What callbacks get as `state.outputs`, detached.
+        loss: The microbatch's mean loss, not divided for accumulation.
+
     Examples:
         >>> record(outputs={"logits": torch.zeros(4, 10)}, loss=torch.tensor(2.3))
     """

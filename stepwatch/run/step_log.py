@@ -21,6 +21,11 @@ def log(key: str, value: Tensor | float, weight: Tensor | float = 1) -> None:
     several elements gives that many values, and may have a weight for each, such as a mask. A value
     with a weight of 0 is left out, even if it is NaN. Outside a run it does nothing.
 
+    Args:
+        key: The row's key, used as it is. It must not be a callback's.
+        value: A number, or a tensor of values.
+        weight: How much it counts in the mean, such as a number of tokens.
+
     Examples:
         >>> losses, is_code = torch.tensor([2.0, 3.0]), torch.tensor([True, False])
         >>> log("train/loss/code", losses, weight=is_code)

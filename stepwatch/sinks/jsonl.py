@@ -18,6 +18,9 @@ class JsonlSink:
     file, after removing a last line that a killed job left unfinished. Rows that could not be
     written are tried again at the next report.
 
+    Args:
+        path: The file.
+
     Examples:
         >>> sink = JsonlSink("runs/baseline.jsonl")
     """

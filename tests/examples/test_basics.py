@@ -110,7 +110,7 @@ def run_demo(monkeypatch):
     runpy.run_module("examples.demo", run_name="__main__")
 
 
-def test_the_demo_shows_equal_rows_exact_gradients_and_the_guard(monkeypatch, capsys):
+def test_the_demo_shows_equal_rows_exact_gradients_the_guard_and_a_mistake(monkeypatch, capsys):
     run_demo(monkeypatch)
     output = capsys.readouterr().out
     table = [line.split()[2:] for line in re.findall(r"^ +\d+ +\d+ .*", output, re.MULTILINE)]
@@ -119,6 +119,8 @@ def test_the_demo_shows_equal_rows_exact_gradients_and_the_guard(monkeypatch, ca
     assert [(float(own) > 1, float(ours) < 1e-12) for own, ours in errors] == [(True, True)] * 3
     assert output.count("With stepwatch: stopped.") == 3
     assert "Lower batch_size or set drop_last=False." in " ".join(output.split())
+    assert "stepwatch" not in (EXAMPLES / "silent_mistake.py").read_text()
+    assert "1 finding: stepwatch: wrong_mode at step 53" in " ".join(output.split())
 
 
 def test_the_demo_fails_if_one_host_trains_differently(monkeypatch):

@@ -30,7 +30,7 @@ class RouterStats(Callback):
     | `router/<value>` | The layers' mean. For `balance_loss_max` and `bias_absmax`, their max. |
     | `router/<value>/worst` | The worst layer's. |
 
-    `docs/diagnose/routers.md` defines each value, such as `balance_loss`, `boundary_margin` and
+    The manual's page on routers defines each value, such as `balance_loss`, `boundary_margin` and
     `inactive_fraction_pooled`.
 
     Args:

@@ -66,20 +66,7 @@ def watch(
 
 
 class Watcher(Adapter):
-    """What `watch` returns. It watches from the moment that it is made.
-
-    Users have `findings`, `close`, `state_dict` and `load_state_dict`. The constructor, `add` and
-    `end` are for `stepwatch run`, and may change.
-
-    Code that learns of a model only at a backward pass can make one from a wrapper of
-    `torch.autograd.backward`, before that calls the original: the pass is then step 1's first. From
-    a wrapper of autograd's own entry, call that entry anew in place of the original.
-
-    Args:
-        shield: Takes the faults, and the guards' errors.
-        loaders: Has listened since before the loop began, and so knows the first epoch's loader.
-        scaler: The `GradScaler`, which is otherwise found when it next scales a loss.
-    """
+    """What `watch` returns: a context manager that watches from the moment that it is made."""
 
     _host: WatchingHost
 
@@ -94,6 +81,17 @@ class Watcher(Adapter):
         scaler: GradScaler | None = None,
         **options: Any,
     ) -> None:
+        """For `watch` and `stepwatch run`. This, `add` and `end` are not public, and may change.
+
+        Code that learns of a model only at a backward pass can make one from a wrapper of
+        `torch.autograd.backward`, before that calls the original: the pass is then step 1's first.
+        From a wrapper of autograd's own entry, call that entry anew in place of the original.
+
+        Args:
+            shield: Takes the faults, and the guards' errors.
+            loaders: Has listened since before the loop, and so knows the first epoch's loader.
+            scaler: The `GradScaler`, which is otherwise found when it next scales a loss.
+        """
         super().__init__(callbacks, **options)
         if not isinstance(scaler, GradScaler | None):
             raise TypeError(f"scaler must be a GradScaler, not a {type(scaler).__name__}.")

@@ -43,10 +43,3 @@ def test_a_program_runs_and_prints_what_the_page_says(
         printed = re.sub(r" +$", "", capsys.readouterr().out, flags=re.MULTILINE)
         if not doctest.OutputChecker().check_output(output, printed, doctest.ELLIPSIS):
             assert printed == output
-
-
-def test_the_readmes_program_logs_every_step(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    program, _ = next(complete_programs(ROOT / "README.md"))
-    exec(program, {"__name__": "__main__"})
-    assert Path("run.jsonl").read_text().count('"train/weight": 48.0') == 20

@@ -103,7 +103,7 @@ class SkipSpikes(Callback):
         max_in_a_row: After dropping so many in a row, it warns, applies the next step, and begins
             its history anew.
 
-    Example:
+    Examples:
         >>> callback = SkipSpikes(sigmas=8, max_in_a_row=3)
     """
 

@@ -66,6 +66,12 @@ def test_the_page_on_verdicts_shows_those_of_its_run(capsys):
     replay(blocks("diagnose/verdicts.md", "console")[0], capsys)
 
 
+def test_the_first_script_of_the_manual_is_watched_as_shown(capsys):
+    Path("train.py").write_text(blocks("watch/index.md", "python")[0])
+    for session in blocks("watch/index.md", "console")[0].split("$ ")[1:]:
+        replay(f"$ {session}", capsys)
+
+
 def print_each(rank, programs):
     printed = []
     for program in programs:

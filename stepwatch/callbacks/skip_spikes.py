@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepwatch.core.arguments import positive
+from stepwatch.callbacks.arguments import positive
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import hook
 from stepwatch.core.schedule import at_least_one

@@ -1,15 +1,19 @@
 """Private operations on tensors, the modes that see them, and devices that lack float64."""
 
+import numbers
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.utils import _python_dispatch, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+NUMBER = numbers.Real | np.bool_  # NumPy's bool, unlike Python's, is not registered as one.
 
 assert_async = torch._assert_async
 foreach_copy_ = torch._foreach_copy_

@@ -49,7 +49,11 @@ class CaptureError(RuntimeError):
 
 
 class Finding(NamedTuple):
-    """A fault that did not stop the run. For a guard's error, `check` is the name of its class."""
+    """A fault that did not stop the run. For a guard's error, `check` is the name of its class.
+
+    Examples:
+        >>> finding = Finding("NonFiniteError", 12, "The loss is NaN.")
+    """
 
     check: str
     step: int

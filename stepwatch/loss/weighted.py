@@ -14,7 +14,7 @@ from stepwatch.compat.autograd import (
     quick_apply,
 )
 from stepwatch.compat.ops import compiled_only_inline, ordered_op
-from stepwatch.core.arguments import NUMBER
+from stepwatch.compat.tensors import NUMBER
 from stepwatch.loss.call import Call, quotient, scalar
 
 PLAIN_NUMBER = (int, float)  # The only ones that the compiler knows.

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from stepwatch.callbacks.arguments import as_names, flag
 from stepwatch.callbacks.excused import without_excused
 from stepwatch.callbacks.expectation_guard.updates import Updates
 from stepwatch.callbacks.missing_keys import MissingKeys, keys_meant
-from stepwatch.core.arguments import as_names, flag
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, listed, warn
 from stepwatch.core.hooks import early, hook, late

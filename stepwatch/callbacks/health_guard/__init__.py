@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
+from stepwatch.callbacks.arguments import as_names
 from stepwatch.callbacks.health_guard.check import Check, Verdict
 from stepwatch.callbacks.health_guard.checks import CHECKS
 from stepwatch.callbacks.health_guard.evidence import OFF, Evidence, Facts
-from stepwatch.core.arguments import as_names
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import Finding, GuardError, listed, warn
 from stepwatch.core.hooks import early, hook, late

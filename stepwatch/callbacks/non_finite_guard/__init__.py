@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
+from stepwatch.callbacks.arguments import flag
 from stepwatch.callbacks.excused import SKIPPED_STEPS
 from stepwatch.callbacks.non_finite_guard.evidence import (
     BROKEN,
@@ -18,7 +19,6 @@ from stepwatch.callbacks.non_finite_guard.evidence import (
 )
 from stepwatch.callbacks.non_finite_guard.finding import Finding, save_batches
 from stepwatch.callbacks.non_finite_guard.weights import Spoiled, Weights
-from stepwatch.core.arguments import flag
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, listed, warn
 from stepwatch.core.hooks import early, late, told_of

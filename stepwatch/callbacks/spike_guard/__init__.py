@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from stepwatch.callbacks.arguments import as_names, positive
 from stepwatch.callbacks.excused import SKIP_MARK, without_excused
 from stepwatch.callbacks.missing_keys import LOSS, MissingKeys
-from stepwatch.core.arguments import as_names, positive
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, warn
 from stepwatch.core.hooks import early, hook, late

@@ -10,12 +10,12 @@ from contextlib import suppress
 from itertools import islice
 from types import FrameType
 
+from stepwatch.callbacks.arguments import positive
 from stepwatch.callbacks.stall_guard.blame import STORE_LOST, Blame, blame, vanished
 from stepwatch.callbacks.stall_guard.summary import RankSet, Summary
 from stepwatch.callbacks.stall_guard.watchdog import STDERR, Position, Watchdog
 from stepwatch.callbacks.uneven_data_guard import UnevenDataGuard
 from stepwatch.compat.ops import COMPILER_MODULES
-from stepwatch.core.arguments import positive
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, headline, name_loader
 from stepwatch.core.hooks import early

@@ -1,9 +1,9 @@
 """How fast a run trains, and what holds it back."""
 
+from stepwatch.callbacks.arguments import positive
 from stepwatch.callbacks.throughput.speeds import Speeds
 from stepwatch.callbacks.throughput.timeline import Activity, Timeline
 from stepwatch.callbacks.throughput.waits import Waits
-from stepwatch.core.arguments import positive
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import early, late
 from stepwatch.core.progress import WEIGHT, Event

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.compat.tensors import foreach_zero_, widen
+from stepwatch.compat.tensors import NUMBER, foreach_zero_, widen
 from stepwatch.compat.trees import whole
-from stepwatch.core.arguments import NUMBER
 from stepwatch.core.capture import Capture
 from stepwatch.core.schedule import Schedule
 from stepwatch.core.state import Row

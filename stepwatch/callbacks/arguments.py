@@ -1,13 +1,9 @@
-"""Checks of the arguments that several callbacks and functions take."""
+"""Checks of the arguments that several callbacks take."""
 
 import math
 import numbers
 from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
-
-NUMBER = numbers.Real | np.bool_  # NumPy's bool, unlike Python's, is not registered as one.
 
 
 def as_names(name: str, given: Any) -> tuple[str, ...]:

@@ -1,0 +1,8 @@
+nav:
+  - index.md
+  - guards.md
+  - divergence.md
+  - hangs.md
+  - failures.md
+  - compare.md
+  - pytest.md

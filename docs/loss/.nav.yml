@@ -1,0 +1,6 @@
+nav:
+  - index.md
+  - weighted-loss.md
+  - transformers.md
+  - clipping.md
+  - optimizers.md

@@ -21,6 +21,7 @@ ROWS = {
     "step": "step",
     "watch": "watch",
     "health": "health",
+    "noise": "noise",
     "megatron": "megatron",
     "report": "report",
     "tensors": "scaling",

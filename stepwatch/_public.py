@@ -9,6 +9,7 @@ from stepwatch.callbacks.expectation_guard import (
     ExpectationError as ExpectationError,
     ExpectationGuard as ExpectationGuard,
 )
+from stepwatch.callbacks.gradient_noise import GradientNoise as GradientNoise
 from stepwatch.callbacks.gradient_stats import GradientStats as GradientStats
 from stepwatch.callbacks.health_guard import HealthError as HealthError, HealthGuard as HealthGuard
 from stepwatch.callbacks.microbatch_loss import MicrobatchLoss as MicrobatchLoss

@@ -138,6 +138,14 @@ def fsdp2_groups(module: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
+def fsdp2_gathered(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each sharded parameter that has been used, and the one that autograd knows it by."""
+    for group in fsdp2_groups(module):
+        for parameter in group.fsdp_params:
+            if hasattr(parameter, "_unsharded_param"):
+                yield parameter.sharded_param, parameter._unsharded_param
+
+
 def may_narrow_to_fp16(module: Any) -> bool:
     """Whether a DDP or FSDP wrapper may compute or send gradients in fp16."""
     policy = None

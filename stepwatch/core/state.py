@@ -190,6 +190,18 @@ class State(RunScoped, ABC):
         """
 
     @abstractmethod
+    def summarize_backward(self, column: str) -> Any:
+        """In `on_run_start`: return a summary of this rank's gradients as autograd makes them.
+
+        It reads the backward passes that begin while its `active` is true, before their gradients
+        are accumulated or reduced over ranks. Its `take()` returns `column`, one of those of
+        `summarize_gradients`, for the sum of those passes, and begins anew. That is a tensor with
+        the scale of `losses.backward_factor` still missing, or NaN if it cannot be had. Since
+        its last `reset()`, `passes` counts the training's backward passes, and `edited` says if
+        the gradients were zeroed or changed between two of them.
+        """
+
+    @abstractmethod
     def log(
         self,
         key: str,

@@ -3,11 +3,14 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric, MetricCollection
 
+from stepwatch.compat.autograd import BACKWARD_ENTRY
+from stepwatch.compat.patches import wrap_method
 from stepwatch.core.errors import listed
 from stepwatch.core.schedule import Schedule
 from stepwatch.core.state import State
@@ -15,6 +18,7 @@ from stepwatch.distributed.gradient_summary import GradientSummary, check_column
 from stepwatch.distributed.gradients import GradientParts, lay_out
 from stepwatch.metrics.accumulator import Accumulator
 from stepwatch.run import failure
+from stepwatch.run.backward_summary import BackwardSummary
 from stepwatch.run.binding import Bound
 from stepwatch.run.reports.metric_values import can_wait, compute_and_reset, named_values
 from stepwatch.run.reports.pending_row import Logged, check_key, loader_suffix
@@ -81,6 +85,16 @@ class RunState(State):
         found = run.gradient_pass.summary(reader, reduced, shared=shared, alone=applying)
         # Which other columns there are is a matter of chance.
         return found if found.columns == reader[1] else found._replace(columns=reader[1])
+
+    def summarize_backward(self, column: str) -> BackwardSummary:
+        run, what = self._run, "state.summarize_backward()"
+        owner = type(self._in(what, "on_run_start").callback).__name__
+        check_columns([column], what)
+        step = run.progress, run.capture, run.inventory
+        summary = BackwardSummary(owner, column, *step, run.warn_once)
+        if run.progress.training:
+            wrap_method(run.cleanup, torch.autograd, BACKWARD_ENTRY, summary.run_backward)
+        return summary
 
     def log(
         self, key: str, value: Any, weight: Any = 1, *, exact: bool = False, finish: Any = None

@@ -20,7 +20,7 @@ CALLBACKS = [
     for name in sw.__all__
     if isinstance(kind := getattr(sw, name), type)
     and issubclass(kind, sw.Callback)
-    and kind is not sw.Callback
+    and kind not in (sw.Callback, sw.GradientNoise)
 ]
 # Those that need arguments, or that do more with some.
 ARGUMENTS = {
@@ -60,6 +60,11 @@ def test_every_statistic(source):
 def test_a_guard_that_reads_at_every_step_is_refused():
     with pytest.raises(AssertionError, match=r"Use NonFiniteGuard\(check='report'\)"):
         check(sw.NonFiniteGuard())
+
+
+def test_a_callback_that_hooks_the_backward_pass_is_refused():
+    with pytest.raises(AssertionError, match="GradientNoise does not support a CUDA graph"):
+        check(sw.GradientNoise())
 
 
 @pytest.mark.parametrize("locate", [False, True])

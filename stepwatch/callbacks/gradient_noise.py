@@ -84,6 +84,11 @@ class GradientNoise(Callback):
         >>> callback = GradientNoise(window=500)
     """
 
+    _due: bool
+    _passes: int  # Those of the step's backward passes that belong to microbatches that have ended.
+    _all: Tensor  # The sums over this rank's microbatches, in the order of `NoiseSums`.
+    _first: Tensor  # And those of its first.
+
     def __init__(self, *, window: int = 200, every: Every = "auto", at: At = None) -> None:
         super().__init__(every=every, at=at)
         self._window = at_least_one("window", window)

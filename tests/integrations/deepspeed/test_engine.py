@@ -331,6 +331,8 @@ def check_refusals():
         engine = Mode(2).engine()
         with patch.object(engine, attribute, value), pytest.raises(RuntimeError, match=name):
             train(engine, [])
+    with pytest.raises(RuntimeError, match="GradientNoise does not support DeepSpeed"):
+        train(Mode(0).engine(), [], [sw.GradientNoise()])
     engine = Mode(2).engine()
     del engine.optimizer.averaged_gradients
     with pytest.raises(RuntimeError, match=r"lacks DeepSpeedZeroOptimizer\.averaged_gradients"):

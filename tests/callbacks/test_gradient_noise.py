@@ -245,6 +245,20 @@ def test_a_step_that_says_nothing_leaves_the_averages_alone(fault):
     assert [row.get("noise/scale") for row in rows] == pytest.approx([first, None, *later])
 
 
+def test_a_step_that_is_skipped_on_the_device_does_not_count():
+    def logged(batches):
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0, fused=True)
+        callbacks = [sw.MicrobatchLoss(), sw.GradientNoise(), sw.SkipSpikes(window=5)]
+        step = partial(_accumulating, model, weighted, nullcontext)
+        rows = train(model, callbacks, step, batches, window=2, optimizer=optimizer)
+        return [row.get("noise/scale") for row in rows]
+
+    spike = [batch | {"y": 100 * batch["y"]} for batch in STEPS[0]]
+    *before, last = logged(BATCHES * 2 + STEPS[1])
+    assert logged(BATCHES * 2 + spike + STEPS[1]) == [*before, None, last]
+
+
 def test_an_overflow_and_a_changing_loss_scale():
     model, batches = make_model().float(), noisy_batches([9, 30, 11, 7, 12, 20], torch.float32)
     optimizer, sink = standing(model), sw.MemorySink()

@@ -82,6 +82,14 @@ def split_like(dtensor: Any, whole: Tensor, dims: set[int]) -> Tensor:
     return whole
 
 
+def zero_parts(optimizer: Any) -> tuple[Any, Any]:
+    """Return the optimizer that has this rank's state, and the group of a ZeRO one around it."""
+    module = sys.modules.get("torch.distributed.optim")
+    if module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer):
+        return optimizer.optim, optimizer.process_group
+    return optimizer, None
+
+
 def is_fsdp1(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)

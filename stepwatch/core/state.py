@@ -234,7 +234,9 @@ class State(RunScoped, ABC):
     ) -> Any:
         """In `on_run_start`: have `function(name, tensor)` called for modules' training tensors.
 
-        `source` and `match` are those of `TensorStats`. `modules` names the modules outright.
+        `source` and `match` are those of `TensorStats`. `modules` names the modules outright. An
+        unmanaged `on_gradients_ready` may call it too, for the steps that follow, until a graph
+        has been captured.
         """
 
     @abstractmethod

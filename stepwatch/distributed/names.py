@@ -10,6 +10,7 @@ from stepwatch.compat.modules import FABRIC_NAMES, WRAPPED_NAMES, is_deepspeed_e
 
 PARAMETER_SOURCES = ("param", "grad", "update")
 SOURCES = (*PARAMETER_SOURCES, "input", "output", "residual", "output_grad")
+OPTIMIZER_STATE = "optimizer."  # With a state's name after it.
 
 _LONG_FORMS = {"parameter": "param", "gradient": "grad", "output_gradient": "output_grad"}
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)

@@ -26,6 +26,8 @@ class Shard:
         copies: The ranks that hold this same part.
         counts: Whether this rank is the one of them whose values go into statistics.
         size: How many elements it has.
+        is_split: Whether it may be only a part of the logical tensor.
+        is_first: Whether it has that tensor's first element.
         is_whole: Whether it is all that this rank has of its parameter.
         has_all_of_gradient: Whether it has all that the gradient source gives for its parameter.
         simple: Whether the parameter's own tensor is exactly this part.
@@ -44,6 +46,8 @@ class Shard:
         self.simple = self.is_whole and not is_dtensor(holding.parameter)
         identity, part, shape = (self.name, position.owner), holding.part, holding.scheme.shape
         salt = (zlib.crc32(self.name.encode()) + (position.owner or 0)) << 30
+        self.is_split = part is not None
+        self.is_first = holding.size > 0 and _is_first(part, position)
         self._cuts: list[tuple[slice, int, Place]] = []
         self.place = Place(positions=_positions_in_whole, salt=salt)
         if isinstance(part, Flat):
@@ -87,6 +91,16 @@ class Shard:
         if not self._cuts:
             return [Piece(as_real(values), group, self.place)]
         return [Piece(values[span].view(rows, -1), group, at) for span, rows, at in self._cuts]
+
+
+def _is_first(part: Any, position: Position) -> bool:
+    if isinstance(part, Flat):
+        return not part.start
+    if isinstance(part, Along):
+        return not position.offset
+    if isinstance(part, Block):
+        return not part.position and _is_first(part.run, position)
+    return not any(index for splits in part or () for _, index, _ in splits)
 
 
 def _place_of_block(

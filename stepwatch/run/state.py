@@ -126,7 +126,8 @@ class RunState(State):
             row.add(own + suffix, value, weight, due)
 
     def watch(self, source: str, function: Any, match: Any = None, *, modules: Any = None) -> Any:
-        bound = self._in("state.watch()", "on_run_start")
+        if (bound := self._in("state.watch()")).managed or bound.hook != "on_gradients_ready":
+            self._in("state.watch()", "on_run_start")
         return self._run.watchers.add(bound, source, function, match, modules)
 
     def skip_step(self, condition: bool | Tensor = True, *, on_device: bool = False) -> None:

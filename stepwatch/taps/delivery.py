@@ -15,6 +15,7 @@ from stepwatch.core.errors import CaptureError, WarnOnce
 from stepwatch.core.progress import Progress
 from stepwatch.core.schedule import Schedule
 from stepwatch.core.state import RunScoped
+from stepwatch.distributed.names import OPTIMIZER_STATE
 from stepwatch.metrics.kernels.freed import require_memory
 from stepwatch.taps.gradient_hooks import unseen_by_training
 from stepwatch.taps.graph_plan import GraphPlan
@@ -59,6 +60,11 @@ class Watch(RunScoped):
         """Whether a forward pass of this step went unwatched, which is warned of."""
         return self._delivery.missed_calls()
 
+    @property
+    def offered(self) -> bool:
+        """Whether the model has given `observe` this source yet, in any step or phase."""
+        return self.source in self._delivery.offered
+
     def readable(self, module: str, tensor: Tensor) -> Tensor:
         """Return what a raw tensor stands for, detached. Raise if its memory has been freed."""
         require_activation(self.source, module, tensor, self.mask)
@@ -77,6 +83,7 @@ class Delivery:
 
     Attributes:
         schedules: Those of all listeners.
+        offered: The watched names that `observe` has been called with.
     """
 
     progress: Progress
@@ -95,7 +102,7 @@ class Delivery:
         self._training_thread = threading.get_ident()
         # Under nn.DataParallel, and in a backward pass over several devices, threads come at once.
         self._delivering = threading.RLock()
-        self._offered: set[str] = set()
+        self.offered: set[str] = set()
         self._grouped: set[str] = set()
         self._listeners: dict[str, list[Watch]] = defaultdict(list)
         self._trains_in_eval_mode = False
@@ -180,7 +187,7 @@ class Delivery:
     def observe(self, name: str, tensor: Tensor, mask: Tensor | None) -> None:
         if in_backward():
             return
-        self._offered.add(name)
+        self.offered.add(name)
         if self.may_pass_over():
             return
         self.note_call()
@@ -203,8 +210,8 @@ class Delivery:
 
     def observers_never_called(self) -> list[str]:
         """Return the watched names, leaving out those whose watcher has heard another name."""
-        heard = {id(each.schedule) for name in self._offered for each in self._listeners[name]}
-        listeners = self._listeners.items()
+        heard = {id(each.schedule) for name in self.offered for each in self._listeners[name]}
+        listeners = [e for e in self._listeners.items() if not e[0].startswith(OPTIMIZER_STATE)]
         return [name for name, own in listeners if any(id(e.schedule) not in heard for e in own)]
 
     def set_gates(self) -> None:

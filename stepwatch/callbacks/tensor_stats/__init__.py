@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from stepwatch.callbacks.tensor_stats.activations import ActivationWatcher, OutputGradientWatcher
+from stepwatch.callbacks.tensor_stats.optimizer_state import NameCheck, OptimizerStateWatcher
 from stepwatch.callbacks.tensor_stats.parameters import ParameterWatcher, summary_columns
 from stepwatch.callbacks.tensor_stats.statistics import accumulator_for
 from stepwatch.core.callback import Callback, Declaration
@@ -14,12 +15,14 @@ from stepwatch.core.progress import Event
 from stepwatch.core.schedule import At, Every, at_least_one
 from stepwatch.core.state import State, drop_at_end
 from stepwatch.distributed import names as naming
-from stepwatch.distributed.names import PARAMETER_SOURCES, SOURCES, check_source
+from stepwatch.distributed.names import OPTIMIZER_STATE, PARAMETER_SOURCES, SOURCES, check_source
 from stepwatch.distributed.survey import require_agreement
 from stepwatch.metrics.catalogue import ReplicaDrift, UpdateRatio, choose
 from stepwatch.metrics.plan import StatisticPlan
 from stepwatch.metrics.statistic import Statistic
 from stepwatch.taps.selection import GROUPINGS, By, Groups, Match, Selection
+
+_UNGROUPED = Selection(None, "all")
 
 
 class TensorStats(Callback):
@@ -32,12 +35,14 @@ class TensorStats(Callback):
 
     Args:
         source: `"param"`, `"grad"`, `"update"`; a module's `"input"`, `"output"`, `"residual"` or
-            `"output_grad"`; or a name given to `observe`.
+            `"output_grad"`; `"optimizer.<state name>"`, such as `"optimizer.exp_avg_sq"`, after
+            the step; or a name given to `observe`.
         stats: Names of built-in statistics, or instances of `Statistic`.
         match: A glob over parameter or module names, or a module class. By default all
             parameters, or each layer and each leaf module outside the layers.
         by: `"all"`, `"layer"`, `"tensor"`, or a function from a name to its group or `None`. For
-            the first three sources also `"optimizer"`, whose groups are `0`, `1` and so on.
+            the first three sources and an optimizer's state also `"optimizer"`, whose groups are
+            `0`, `1` and so on.
         name: Replaces `<source>` in the keys.
         every: Measure at steps that this divides. By default at every step.
         at: Measure at these steps.
@@ -47,6 +52,8 @@ class TensorStats(Callback):
     """
 
     _watcher: Any = None
+    _undecided = False  # Whether the source may yet be an optimizer's state or an observed name.
+    _name_check: NameCheck | None = None  # It is there if the source is an optimizer's state.
 
     def __init__(
         self,
@@ -67,8 +74,11 @@ class TensorStats(Callback):
         check_source(source)
         self._statistics = choose(stats)
         self._selection = Selection(match, by)
-        if by == "optimizer" and source not in PARAMETER_SOURCES:
-            raise ValueError(f"by='optimizer' needs 'param', 'grad' or 'update', not {source!r}.")
+        if by == "optimizer" and not (source in PARAMETER_SOURCES or _may_be_state(source)):
+            raise ValueError(
+                f"by='optimizer' needs 'param', 'grad' or 'update', not {source!r}. An optimizer's "
+                "state will do too."
+            )
         for statistic in self._statistics:
             StatisticPlan(statistic).rehearse()
             if isinstance(statistic, UpdateRatio) and source != "update":
@@ -124,14 +134,29 @@ class TensorStats(Callback):
 
     @early
     def on_run_start(self, state: State) -> None:
-        if state.progress.training:
+        if not state.progress.training:
+            return
+        drop_at_end(state, self, "_watcher", "_undecided", "_name_check")
+        if _may_be_state(self._source):  # Hooks on modules would most likely be for nothing.
+            self._undecided, groups = True, _UNGROUPED.groups(state.inventory, self._source)
+            self._accumulator = accumulator_for(self._source, self._statistics, groups)
+            accumulator = self._accumulator.to(state.device)
+            self._watcher = ActivationWatcher(state, self._source, None, accumulator, hooks=False)
+        else:
             self._watch(state)
-            drop_at_end(state, self, "_watcher")
             self._check_groups(state, self._accumulator.groups)
 
-    @told_of("discard", "restart", "withdrawn")
+    @early
+    def on_run_end(self, state: State) -> None:
+        if self._name_check:
+            self._name_check.on_run_end()
+
+    @told_of("discard", "restart", "withdrawn", "optimizer_step")
     def on_progress(self, state: State, event: Event) -> None:
-        if event.name == "discard" and self._source == "output_grad":
+        if event.name == "optimizer_step":
+            if self._name_check:
+                self._name_check.before_step(event.detail)
+        elif event.name == "discard" and self._source == "output_grad":
             self._watcher.discard(event.detail)
         elif event.name == "restart" and self._source not in PARAMETER_SOURCES:
             self._accumulator.values.take()
@@ -140,28 +165,47 @@ class TensorStats(Callback):
 
     @early
     def on_gradients_ready(self, state: State) -> None:
+        if self._undecided:
+            self._decide(state)
         if not state.graph.wants(self._schedule):
             return
-        if self._source in PARAMETER_SOURCES:
+        if self._source in PARAMETER_SOURCES or self._name_check:
             self._follow_parameters(state)
         self._watcher.on_gradients()
 
     @late
     def on_train_step_end(self, state: State) -> None:
+        if self._name_check:
+            self._name_check.on_step_end()
         if self._schedule.due(state.step):
             self._watcher.on_step_end()
             state.log(self._name, self._accumulator, exact=True, finish=self._watcher.finish)
             if not state.graph.armed:
                 self._accumulator.drop_slices()
 
+    def _decide(self, state: State) -> None:
+        """A name that any rank's model has given to `observe` by its first update wins."""
+        self._undecided = False
+        if not state.ranks.meet(f"the source {self._source}", self._watcher.offered)[0].highest:
+            self._name_check = NameCheck(state, self._source)
+        elif self._selection == _UNGROUPED and not self._watcher.needs_hooks:
+            return
+        self._watch(state)
+        self._check_groups(state, self._accumulator.groups)
+        if not self._name_check and self._schedule.due(state.step):
+            self._accumulator.notes.update({"missed": 1})
+
     def _watch(self, state: State) -> None:
         source, selection = self._source, self._selection
-        groups = selection.groups(state.inventory, source)
-        accumulator = accumulator_for(source, self._statistics, groups).to(state.device)
+        alike = "param" if self._name_check else source
+        groups = selection.groups(state.inventory, alike)
+        accumulator = accumulator_for(alike, self._statistics, groups).to(state.device)
         if source == "grad" and self._watcher is not None:
             accumulator.take_over(self._accumulator)
         self._accumulator = accumulator
-        if source in PARAMETER_SOURCES:
+        if self._name_check:
+            self._watcher = OptimizerStateWatcher(state, source, accumulator)
+        elif source in PARAMETER_SOURCES:
             self._watcher = ParameterWatcher(state, source, accumulator)
         else:
             kind = OutputGradientWatcher if source == "output_grad" else ActivationWatcher
@@ -187,7 +231,7 @@ class TensorStats(Callback):
             # Only its name has been compared so far.
             own = (f"{self._name}: by({name!r}) = {g!r}" for name, g in groups.items())
             require_agreement(state.ranks, own, f"the groups of {self._name}")
-        elif self._selection.by == "layer" and self._source in SOURCES:
+        elif self._selection.by == "layer" and (self._source in SOURCES or self._name_check):
             layers = set(filter(None, groups.values()))
             nested = [(o, i) for i in sorted(layers) for o in naming.enclosing(i) if o in layers]
             nested = [(outer, inner) for outer, inner in nested if naming.layer_of(outer) == outer]
@@ -200,6 +244,10 @@ class TensorStats(Callback):
                 )
 
 
+def _may_be_state(source: str) -> bool:
+    return source.startswith(OPTIMIZER_STATE)
+
+
 def _parse(spec: str, sources: tuple[str, ...]) -> tuple[By, str, str, str]:
     names, colon, every = spec.partition(":")
     first, _, rest = names.partition("-")
@@ -208,7 +256,7 @@ def _parse(spec: str, sources: tuple[str, ...]) -> tuple[By, str, str, str]:
     try:
         if not source:
             raise ValueError("It needs a source and a statistic, joined by a hyphen.")
-        if source not in sources:
+        if source not in sources and not _may_be_state(source):
             forms = [*sources, *(f"{by}-{each}" for by in GROUPINGS for each in sources)]
             nearest = difflib.get_close_matches(source, forms, cutoff=0.5) or sources
             raise ValueError(f"There is no source {source!r}. Try: {', '.join(nearest)}.")

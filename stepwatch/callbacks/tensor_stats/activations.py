@@ -23,7 +23,9 @@ from stepwatch.taps.selection import Match, callable_modules, modules_to_hook
 class ActivationWatcher(RunScoped):
     """Feeds a module's `input`, `output` or `residual`, or an observed name, to an accumulator."""
 
-    def __init__(self, state: State, source: str, match: Match, statistics: Any) -> None:
+    def __init__(
+        self, state: State, source: str, match: Match, statistics: Any, *, hooks: bool = True
+    ) -> None:
         self._state, self._source, self._schedule = state, source, state.schedule
         self._statistics, self._graph = statistics, state.graph
         self._values, self._needs_pieces = statistics.values, not statistics.values.needs_no_places
@@ -39,8 +41,13 @@ class ActivationWatcher(RunScoped):
             module: (ActivationLayout(inventory, source, module), group, slot_of(group))
             for module, group in statistics.indices.items()
         }
-        self._watch = state.watch(source, self._receive, match, modules=modules)
+        self.needs_hooks = bool(modules)
+        self._watch = state.watch(source, self._receive, match, modules=modules if hooks else ())
         self._watch.raw = True
+
+    @property
+    def offered(self) -> bool:
+        return self._watch.offered
 
     def on_gradients(self) -> None:
         """Called when the gradients are ready in a step that may be due."""

@@ -18,6 +18,10 @@ class _Chain:
     def param_groups(self) -> list[dict[str, Any]]:
         return [group for link in self._links for group in link.optimizer.param_groups]
 
+    @property
+    def state(self) -> dict[Tensor, Any]:
+        return {p: own for link in self._links for p, own in link.optimizer.state.items()}
+
 
 def stand_in_for(links: list[Any]) -> StandInOptimizer:
     chain: Any = _Chain(links)

@@ -80,7 +80,7 @@ class GradientNoise(Callback):
         every: Measure at steps that this divides. By default at every step.
         at: Measure at these steps.
 
-    Example:
+    Examples:
         >>> callback = GradientNoise(window=500)
     """
 

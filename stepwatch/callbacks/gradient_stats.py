@@ -1,5 +1,7 @@
 """The five gradient statistics."""
 
+from typing import Any
+
 from stepwatch.callbacks.tensor_stats import TensorStats
 from stepwatch.core.schedule import At, Every
 from stepwatch.metrics.catalogue import GRADIENT_STATISTICS
@@ -39,7 +41,7 @@ class GradientStats(TensorStats):
         name: str | None = None,
         every: Every = "auto",
         at: At = None,
+        on_spike: int | None = None,
     ) -> None:
-        super().__init__(
-            "grad", GRADIENT_STATISTICS, match=match, by=by, name=name, every=every, at=at
-        )
+        when: Any = {"every": every, "at": at, "on_spike": on_spike}
+        super().__init__("grad", GRADIENT_STATISTICS, match=match, by=by, name=name, **when)

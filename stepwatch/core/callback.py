@@ -32,6 +32,7 @@ class Declaration(NamedTuple):
         starts_early: Whether its unmanaged hooks also follow the host's setup, before the run.
         summarizes: The columns that it asks of `state.summarize_gradients` in
             `on_gradients_ready`, if it reads gradients in no other way.
+        extends_schedule: Whether it may call `state.extend_schedule`.
 
     Examples:
         >>> class Named(Callback):
@@ -48,6 +49,7 @@ class Declaration(NamedTuple):
     replicated: bool = False
     starts_early: bool = False
     summarizes: Collection[str] = ()
+    extends_schedule: bool = False
 
 
 class Callback:

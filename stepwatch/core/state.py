@@ -70,6 +70,7 @@ class State(RunScoped, ABC):
         main_device: Where the training runs. It is `device`, unless it lacks float64.
         scaler: The `GradScaler`, if one is enabled.
         callbacks: All of the run's.
+        declarations: Their `Declaration`s, with what their code implies filled in.
         ranks: This `rank`, their `size`, and small exchanges between them.
         progress: How far the run has got.
         graph: Whether a CUDA graph is being captured.
@@ -88,6 +89,7 @@ class State(RunScoped, ABC):
     main_device: torch.device
     scaler: GradScaler | None
     callbacks: Sequence[Any]
+    declarations: Sequence[Any]
     ranks: RankGroup
     progress: Progress
     graph: Capture
@@ -247,6 +249,14 @@ class State(RunScoped, ABC):
             on_device: In `on_gradients_ready`: a promise that all ranks make this call, with the
                 same value in a tensor. torch's fused optimizers are then handed it unread, which
                 a graph can hold. With any other optimizer it is read.
+        """
+
+    @abstractmethod
+    def extend_schedule(self, count: int) -> None:
+        """Make the next `count` steps that have not begun due for the callback that is running.
+
+        All ranks must make the same call, as they do in `on_report` if it follows from the rows.
+        The callback must declare `extends_schedule`. Checkpoints keep the steps that are left.
         """
 
     @abstractmethod

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stepwatch.core.callback import HOOKS, Callback, Declaration
 from stepwatch.core.hooks import Hook
-from stepwatch.core.schedule import Schedule
+from stepwatch.core.schedule import OpenSchedule, Schedule
 from stepwatch.distributed.gradient_pass import Reader
 from stepwatch.distributed.gradient_summary import check_columns
 
@@ -47,6 +47,8 @@ class Callbacks:
         seen: Counter[str] = Counter()
         for callback in callbacks:
             declared = _declaration(callback)
+            if declared.extends_schedule:  # Each run begins with none added.
+                callback._schedule = OpenSchedule(callback._schedule.every, callback._schedule.at)
             name = declared.name or type(callback).__name__
             self.kinds[id(callback)] = name
             seen[name] += 1
@@ -138,4 +140,6 @@ def _declaration(callback: Callback) -> Declaration:
     members = [m for owner in (callback, *type(callback).__mro__) for m in vars(owner).values()]
     members = [m.function if isinstance(m, Hook) and m.managed else m for m in members]
     skips = any("skip_step" in m.__code__.co_names for m in members if inspect.isfunction(m))
+    # A callback whose hooks are all unmanaged has to say so itself, as it may depend on arguments.
+    skips = skips and any(bound.managed for hook in HOOKS for bound in _bound(callback, hook))
     return declared._replace(skips_steps=declared.skips_steps or skips)

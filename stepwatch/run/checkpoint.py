@@ -9,6 +9,7 @@ import torch
 
 from stepwatch.core.errors import warn
 from stepwatch.core.progress import length_of
+from stepwatch.core.schedule import OpenSchedule
 from stepwatch.run.reports.pending_row import added
 from stepwatch.run.resumption import OpenEvaluation
 from stepwatch.run.run import Run
@@ -29,6 +30,9 @@ def own_share(run: Run) -> bytes:
     states = {name: callback.state_dict() for name, callback in run.callbacks.named.items()}
     metrics = run.metric_states.save(marked=_open_window(run) > 0)
     share = {name: {"state": state, "metrics": metrics[name]} for name, state in states.items()}
+    for name, callback in run.callbacks.named.items():
+        if isinstance(schedule := callback._schedule, OpenSchedule):
+            share[name]["added_steps"] = [schedule.added.start, schedule.added.stop]
     evaluating = run.progress.passes and run.progress.phase != "train"
     means = run.rows.passes[-1].means() if evaluating else run.resumed.means
     return to_bytes(share | ({_EVALUATION: {"state": {}, "means": means}} if means else {}))
@@ -134,6 +138,9 @@ def load_callbacks(run: Run, checkpoint: Checkpoint) -> None:
         if name in own:
             if own[name]["state"]:
                 callback.load_state_dict(copy.deepcopy(own[name]["state"]))
+            if isinstance(callback._schedule, OpenSchedule):
+                callback._schedule.added = range(*own[name].get("added_steps", [0]))
+                run.capture.advance(run.progress.steps + 1)
             run.metric_states.load(name, [s[name]["metrics"] for s in shares if name in s])
     unused = [n for n, saved in own.items() if n not in run.callbacks.named and saved["state"]]
     if unused:

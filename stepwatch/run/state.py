@@ -12,7 +12,7 @@ from torchmetrics import Metric, MetricCollection
 from stepwatch.compat.autograd import BACKWARD_ENTRY
 from stepwatch.compat.patches import wrap_method
 from stepwatch.core.errors import listed
-from stepwatch.core.schedule import Schedule
+from stepwatch.core.schedule import OpenSchedule, Schedule, at_least_one
 from stepwatch.core.state import State
 from stepwatch.distributed.gradient_summary import GradientSummary, check_columns
 from stepwatch.distributed.gradients import GradientParts, lay_out
@@ -42,6 +42,7 @@ class RunState(State):
             device=run.device,
             main_device=run.main_device,
             callbacks=tuple(run.settings.callbacks),
+            declarations=tuple(run.callbacks.declared.values()),
             ranks=run.ranks,
             progress=run.progress,
             graph=run.capture,
@@ -139,6 +140,17 @@ class RunState(State):
             if self._run.device_skips.ask(condition, self._run.dispatcher.due):
                 return
         self._run.skipping.ask(bound, condition)
+
+    def extend_schedule(self, count: int) -> None:
+        schedule, progress = self._in("state.extend_schedule()").callback._schedule, self.progress
+        if not isinstance(schedule, OpenSchedule) or self.graph.in_region:
+            raise RuntimeError(
+                "state.extend_schedule() belongs outside any graph, in a callback whose declare() "
+                "returns sw.Declaration(extends_schedule=True)."
+            )
+        has_begun = progress.microbatches > 0 or progress.ready
+        schedule.add(progress.steps + 1 + has_begun, at_least_one("count", count))
+        self.graph.advance(progress.steps + 1)
 
     def report(self) -> None:
         self._in("state.report()")

@@ -13,8 +13,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import stepwatch as sw
+from stepwatch.graphs.recorded import RecordedGraph
 from stepwatch.integrations.loop import LoopAdapter
-from stepwatch.testing import assert_capture_safe
+from tests.graphs.training import Training, assert_same_rows, masked_batches
 from tests.support import turns
 from tests.support.hosts import run
 from tests.support.jobs import Job, make_batches, plain_mean
@@ -217,5 +218,18 @@ def test_it_puts_no_hook_on_a_module():
     assert hooks and not any(hooks)
 
 
-def test_a_captured_step():
-    assert_capture_safe(sw.TensorStats("optimizer.exp_avg", "l2", by="layer", every=2))
+def test_a_captured_step(monkeypatch):
+    monkeypatch.setattr("stepwatch.integrations.loop.graph_for", lambda _: RecordedGraph())
+
+    def rows(graphed):
+        callback = sw.TensorStats("optimizer.momentum_buffer", "l2", by="layer", every=2)
+        training = Training(torch.device("cpu"), [callback])
+        with training.loop as loop:
+            step = loop.graphed(training.step) if graphed else training.step
+            for batch in loop.epoch(masked_batches(8)):
+                step(batch)
+        assert (training.python_calls < 8) == graphed
+        return training.rows
+
+    assert len(rows(False)) == 4
+    assert_same_rows(rows(True), rows(False))

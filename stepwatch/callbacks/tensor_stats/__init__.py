@@ -7,13 +7,14 @@ from typing import Any, cast
 from stepwatch.callbacks.tensor_stats.activations import ActivationWatcher, OutputGradientWatcher
 from stepwatch.callbacks.tensor_stats.optimizer_state import NameCheck, OptimizerStateWatcher
 from stepwatch.callbacks.tensor_stats.parameters import ParameterWatcher, summary_columns
+from stepwatch.callbacks.tensor_stats.spikes import SpikeTrigger
 from stepwatch.callbacks.tensor_stats.statistics import accumulator_for
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import warn
-from stepwatch.core.hooks import early, late, told_of
+from stepwatch.core.hooks import early, hook, late, told_of
 from stepwatch.core.progress import Event
-from stepwatch.core.schedule import At, Every, at_least_one
-from stepwatch.core.state import State, drop_at_end
+from stepwatch.core.schedule import At, Every, at_least_one, is_unset
+from stepwatch.core.state import Row, State, drop_at_end
 from stepwatch.distributed import names as naming
 from stepwatch.distributed.names import OPTIMIZER_STATE, PARAMETER_SOURCES, SOURCES, check_source
 from stepwatch.distributed.survey import require_agreement
@@ -44,14 +45,19 @@ class TensorStats(Callback):
             the first three sources and an optimizer's state also `"optimizer"`, whose groups are
             `0`, `1` and so on.
         name: Replaces `<source>` in the keys.
-        every: Measure at steps that this divides. By default at every step.
+        every: Measure at steps that this divides. By default at every step, unless `at` or
+            `on_spike` is given.
         at: Measure at these steps.
+        on_spike: Also measure this many steps after each report that shows a spike of
+            `SpikeGuard`'s or a skipped step.
 
     Examples:
         >>> callback = TensorStats("output", ["rms", "absmax"], by="layer", every=50)
     """
 
     _watcher: Any = None
+    _on_spike = 0
+    _trigger: SpikeTrigger | None = None
     _undecided = False  # Whether the source may yet be an optimizer's state or an observed name.
     _name_check: NameCheck | None = None  # It is there if the source is an optimizer's state.
 
@@ -65,7 +71,11 @@ class TensorStats(Callback):
         name: str | None = None,
         every: Every = "auto",
         at: At = None,
+        on_spike: int | None = None,
     ) -> None:
+        if not is_unset(on_spike):
+            self._on_spike = at_least_one("on_spike", on_spike)
+            every = None if every == "auto" else every
         super().__init__(every=every, at=at)
         self._source, self._name = source, source if name is None else name
         for argument, text in (("source", source), ("name", self._name)):
@@ -124,19 +134,23 @@ class TensorStats(Callback):
         names = [statistic.name for statistic in self._statistics]
         plans = [StatisticPlan(statistic).key for statistic in self._statistics]
         accumulator = accumulator_for(self._source, self._statistics, {})  # Old pickles have none.
+        when = f"{self._schedule}{f', on_spike={self._on_spike}' * bool(self._on_spike)}"
         return Declaration(
             name=f"TensorStats {self._name}/{','.join(names)}",
-            settings=f"{self._source!r}, {plans}, {self._selection}, {self._schedule}",
+            settings=f"{self._source!r}, {plans}, {self._selection}, {when}",
             keys=[f"{self._name}/{name}" for name in names],
             reads=["gradients"] if self._source == "grad" else [],
             summarizes=summary_columns(self._source, accumulator),
+            extends_schedule=bool(self._on_spike),
         )
 
     @early
     def on_run_start(self, state: State) -> None:
         if not state.progress.training:
             return
-        drop_at_end(state, self, "_watcher", "_undecided", "_name_check")
+        drop_at_end(state, self, "_watcher", "_undecided", "_name_check", "_trigger")
+        if self._on_spike:
+            self._trigger = SpikeTrigger(state, self._on_spike)
         if _may_be_state(self._source):  # Hooks on modules would most likely be for nothing.
             self._undecided, groups = True, _UNGROUPED.groups(state.inventory, self._source)
             self._accumulator = accumulator_for(self._source, self._statistics, groups)
@@ -151,11 +165,12 @@ class TensorStats(Callback):
         if self._name_check:
             self._name_check.on_run_end()
 
-    @told_of("discard", "restart", "withdrawn", "optimizer_step")
+    @told_of("discard", "restart", "withdrawn", "optimizer_step", "report")
     def on_progress(self, state: State, event: Event) -> None:
-        if event.name == "optimizer_step":
-            if self._name_check:
-                self._name_check.before_step(event.detail)
+        if event.name == "report" and self._trigger:  # It may have no rows.
+            self._trigger.see()
+        elif event.name == "optimizer_step" and self._name_check:
+            self._name_check.before_step(event.detail)
         elif event.name == "discard" and self._source == "output_grad":
             self._watcher.discard(event.detail)
         elif event.name == "restart" and self._source not in PARAMETER_SOURCES:
@@ -182,6 +197,11 @@ class TensorStats(Callback):
             state.log(self._name, self._accumulator, exact=True, finish=self._watcher.finish)
             if not state.graph.armed:
                 self._accumulator.drop_slices()
+
+    @hook(priority=2, managed=False, read_only=True)  # After `SpikeGuard` has marked the rows.
+    def on_before_report(self, state: State, rows: list[Row]) -> None:
+        if self._trigger:
+            self._trigger.see(rows)
 
     def _decide(self, state: State) -> None:
         """A name that any rank's model has given to `observe` by its first update wins."""

@@ -142,6 +142,7 @@ class Step:
     gradients: dict
     updates: dict
     applied: float
+    momenta: dict
 
 
 def reference(mode, steps, *, skipped=()):
@@ -162,9 +163,10 @@ def reference(mode, steps, *, skipped=()):
         if step + 1 not in skipped:
             optimizer.step()
         updates = {name: p.detach() - before[name] for name, p in trained.items()}
-        taken.append(
-            Step((total / weight).item(), int(weight), before, gradients, updates, applied)
-        )
+        state = {name: optimizer.state[p].get("momentum_buffer") for name, p in trained.items()}
+        momenta = {name: each.clone() for name, each in state.items() if each is not None}
+        loss = (total / weight).item()
+        taken.append(Step(loss, int(weight), before, gradients, updates, applied, momenta))
     return taken, dict(model.named_parameters())
 
 

@@ -75,6 +75,7 @@ def check_mode(mode):
         sw.TensorStats("grad", SHAPED, by="tensor", name="shaped", at=[2]),
         sw.TensorStats("param", ["l2", "mean_row_l2"], by="tensor"),
         sw.TensorStats("update", "l2", by="tensor"),
+        sw.TensorStats("optimizer.momentum_buffer", ["l2", "mean_row_l2"], by="tensor", name="m"),
         sw.OptimizerStats(),
     ]
     rows = train(engine := mode.engine(), loader(3 * mode.window), callbacks)
@@ -84,12 +85,13 @@ def check_mode(mode):
         expected = expected_row("grad", step.gradients, GRADIENT_KEYS)
         expected |= expected_row("param", step.weights, ["l2", "mean_row_l2"])
         expected |= expected_row("update", step.updates, ["l2"])
+        expected |= expected_row("m", step.momenta, ["l2", "mean_row_l2"])
         if row["step"] == 2:
             expected |= expected_row("shaped", step.gradients, SHAPED)
         for layer in "layers.0", "layers.1":
             inside = [g for name, g in step.gradients.items() if name.startswith(layer)]
             expected[f"layer/l2/{layer}"] = statistics_of(inside)["l2"]
-        sources = "grad/", "param/", "update/", "shaped/", "layer/l2/layers"
+        sources = "grad/", "param/", "update/", "m/", "shaped/", "layer/l2/layers"
         assert {key for key in row if key.startswith(sources)} == expected.keys()
         expected["optimizer/clipped"] = float(step.applied < 0.999 * expected["grad/l2"])
         expected |= {"optimizer/grad_l2": step.applied, "optimizer/lr/1": RATES[1]}

@@ -42,6 +42,8 @@ def train(job, data_size, steps, *, by_token=True):
             master.grad, weights[name].grad = gradients[name], None
         torch.nn.utils.clip_grad_norm_(masters.values(), CLIP)
         optimizer.step()
+        moments = {name: optimizer.state[master]["exp_avg"] for name, master in masters.items()}
+        row |= expected_row("moment", moments, STATISTICS)
         for name, master in masters.items():
             weights[name].data.copy_(master)
         rows.append(row)

@@ -61,6 +61,7 @@ def callbacks(name):
         sw.OptimizerStats(every=1),
         sw.TensorStats("param", reference.STATISTICS, **last),
         sw.TensorStats("grad", reference.STATISTICS, name="gradient", **last),
+        sw.TensorStats("optimizer.exp_avg", reference.STATISTICS, name="moment", **last),
         *(
             sw.TensorStats(source, ["l2", "mean_row_l2"], match=match, **last)
             for source in ("input", "output", "output_grad")
@@ -120,7 +121,7 @@ def check(name, job, expected, rows, norms, errors, warned):
 
 def is_watched(name, key):
     source, statistic, module = key.split("/")
-    if source in ("param", "gradient"):
+    if source in ("param", "gradient", "moment"):
         return True
     outer = module.rpartition(".")[0] == "decoder.layers" or module == "output_layer"
     return statistic == "l2" and (outer or (module and name in INSIDE_LAYERS))

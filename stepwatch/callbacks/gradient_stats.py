@@ -28,6 +28,7 @@ class GradientStats(TensorStats):
         name: Replaces `grad` in the keys.
         every: Measure at steps that this divides. By default at every step.
         at: Measure at these steps.
+        on_spike: Also measure this many steps after a spike or a skipped step is reported.
 
     Examples:
         >>> callback = GradientStats(by="layer", every=10)

@@ -29,7 +29,7 @@ def gather(run: Run) -> Checkpoint:
 def own_share(run: Run) -> bytes:
     states = {name: callback.state_dict() for name, callback in run.callbacks.named.items()}
     metrics = run.metric_states.save(marked=_open_window(run) > 0)
-    share = {name: {"state": state, "metrics": metrics[name]} for name, state in states.items()}
+    share: Checkpoint = {name: {"state": states[name], "metrics": metrics[name]} for name in states}
     for name, callback in run.callbacks.named.items():
         if isinstance(schedule := callback._schedule, OpenSchedule):
             share[name]["added_steps"] = [schedule.added.start, schedule.added.stop]

@@ -81,6 +81,13 @@ class StoredSeries:
         for steps, values in self.finite_pieces():
             yield from zip(steps.data, values.data, strict=True)
 
+    def without(self, steps: np.ndarray) -> "StoredSeries":
+        def pieces() -> Iterator[Series]:
+            kept = (piece.pick(~np.isin(piece.steps, steps)) for piece in self.pieces())
+            return (piece for piece in kept if len(piece.steps))
+
+        return StoredSeries(pieces)
+
     def at(self, steps: np.ndarray | Sequence[int]) -> Series:
         """The values at those of `steps` that have one."""
         return join(piece.pick(np.isin(piece.steps, steps)) for piece in self.pieces())

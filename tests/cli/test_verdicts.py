@@ -227,3 +227,30 @@ def test_spikes_are_seven_sigmas_from_the_thousand_values_before(stepwatch, writ
     rows = [{"step": step, "grad/l2": value} for step, value in enumerate(values.tolist())]
     out = stepwatch("check", write_log("run.jsonl", rows)).out
     assert f"NOTE: {len(steps)} spikes in grad/l2\n  At steps {steps[0]}, {steps[1]}," in out
+
+
+def with_drops(steps, value):
+    """A healthy run in which `SkipSpikes` drops these steps, where the head has this norm."""
+    is_dropped = np.isin(STEPS, steps)
+    curves = layers(body=NORM, head=np.where(is_dropped, value, 0.5))
+    curves |= {"train/loss": np.where(is_dropped, value, LOSS), "skip/count": is_dropped.cumsum()}
+    rows = [{"step": int(s), **{k: float(v[s - 1]) for k, v in curves.items()}} for s in STEPS]
+    return [row | {"skip/step": 1} if row["step"] in steps else row for row in rows]
+
+
+@pytest.mark.parametrize("value", [1e9, np.nan])
+def test_dropped_steps_are_a_note_even_at_the_end(stepwatch, write_log, value):
+    code, out, _ = stepwatch("check", write_log("run.jsonl", with_drops(range(1191, 1201), value)))
+    titles = re.findall(r"^(?:FAULT|WARNING|NOTE): .*", out, re.MULTILINE)
+    assert (code, titles) == (0, ["NOTE: SkipSpikes dropped 10 steps"])
+    assert ("1191 the gradient rose most in head, from about 0.5 to 1e+09" in out) == (value > 0)
+
+
+def test_frequent_drops_are_a_warning(stepwatch, write_log):
+    _, out, _ = stepwatch("check", write_log("run.jsonl", with_drops(range(30, 1200, 10), 50)))
+    assert "WARNING: SkipSpikes dropped 117 steps" in out
+
+
+def test_a_spike_of_the_norm_names_its_layer(check):
+    out, _ = check(layers(body=NORM, head=during(600, 600, 40, 0.5)))
+    assert "At step 600 the gradient rose most in head, from about 0.5 to 40." in out

@@ -8,16 +8,18 @@ import numpy as np
 from stepwatch.cli.keys import (
     gradient_norm_key,
     is_evaluation_loss,
+    layer_of_gradient_norm,
     loss_key,
     spiking_key,
     tells_of_a_game,
 )
-from stepwatch.cli.series import Series, StoredSeries
+from stepwatch.cli.series import Series, StoredSeries, join
 from stepwatch.cli.text import natural_order, plural
 from stepwatch.cli.verdicts.verdict import CannotCheck, GuardRecord
 from stepwatch.curves.instability import SHORTEST_SPAN, WINDOW, find_spikes, median
 
 OVERFLOWS, SKIPPED_STEPS = "nonfinite/overflows", "nonfinite/skipped_steps"
+SKIPPED_SPIKES, SKIP_MARK = "skip/count", "skip/step"
 MOST_OVERFLOWS_IN_A_ROW = 16  # Steps in which a scaler halves its first scale down to 1.
 FEWEST_EVALUATIONS = 4
 NOISE_WIDTHS, LEAST_FALL, PLAIN_FALL = 3.0, 0.01, 0.1
@@ -26,13 +28,24 @@ _SHARE_LEFT, _NO_LOSS, _SMALL_LOSS = 0.01, 1e-4, 0.1
 
 
 class Evidence:
-    """A log's series, and which of them are its training loss and its gradient norm."""
+    """A log's series, and which of them are its training loss and its gradient norm.
+
+    Attributes:
+        logged: All values, by key.
+        dropped: The steps that `SkipSpikes` dropped.
+        series: As `logged`, but the loss and the norms lack those steps, which changed no weight.
+    """
 
     def __init__(self, series: Mapping[str, StoredSeries], record: GuardRecord | None) -> None:
-        self.series, self.record = series, record
+        self.logged, self.series, self.record = series, dict(series), record
         self.counts = {key: each.size for key, each in series.items()}
         self.loss_key, self.norm_key = loss_key(self.counts), gradient_norm_key(self.counts)
         self.evaluation_keys = sorted(filter(is_evaluation_loss, series), key=natural_order)
+        self.dropped = join(series[SKIP_MARK].pieces() if SKIP_MARK in series else ()).steps
+        for key in series if len(self.dropped) else ():
+            if key in (self.loss_key, self.norm_key) or layer_of_gradient_norm(key):
+                rest = series[key].without(self.dropped)
+                self.series[key] = rest if rest.size else series[key]
 
     def fullest(self, keys: Iterable[str]) -> str | None:
         """The one of `keys` that has the most values."""
@@ -73,7 +86,8 @@ class Evidence:
             if watched := spiking_key(flag, self.series):
                 marked = [steps[values > 0] for steps, values in self.series[flag].pieces()]
                 found[watched] = np.union1d(np.concatenate(marked), found.get(watched, marked[0]))
-        return {key: steps for key, steps in found.items() if len(steps)}
+        applied = {key: np.setdiff1d(steps, self.dropped) for key, steps in found.items()}
+        return {key: steps for key, steps in applied.items() if len(steps)}
 
 
 def _spikes_in(series: StoredSeries) -> np.ndarray:

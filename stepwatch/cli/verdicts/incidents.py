@@ -5,14 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from stepwatch.cli.keys import layer_of_gradient_norm
 from stepwatch.cli.series import Series
 from stepwatch.cli.text import name_steps, natural_order, plural
-from stepwatch.cli.verdicts.evidence import OVERFLOWS, SKIPPED_STEPS, Evidence, is_converged
+from stepwatch.cli.verdicts.evidence import (
+    OVERFLOWS,
+    SKIP_MARK,
+    SKIPPED_SPIKES,
+    SKIPPED_STEPS,
+    Evidence,
+    is_converged,
+    level,
+)
 from stepwatch.cli.verdicts.scans import Tally
 from stepwatch.cli.verdicts.verdict import CannotCheck, Severity, Verdict
 from stepwatch.curves.instability import FEWEST_FOR_A_SPIKE, PATIENCE, TOLERANCE
 
 _FEWEST_SINCE_A_SPIKE = 3
+_FEW_DROPS, _SHARE_OF_DROPS = 10, 0.05
 _LOOK_AT_BATCHES = "Look at the batches of those steps."
 _RUNNING_COUNTS: dict[str, tuple[Severity, str, str]] = {
     SKIPPED_STEPS: ("warning", "skipped step", _LOOK_AT_BATCHES),
@@ -53,6 +63,8 @@ def spikes(evidence: Evidence) -> Iterator[Verdict]:
             should_fall = key == evidence.loss_key and not evidence.why_loss_need_not_fall
             if should_fall and (since := _stays_up_since(series, places)):
                 text += f" It stays up from step {since} on, and ends at {series.values[-1]:.4g}."
+            if key == evidence.norm_key:
+                text += _hardest_hit(evidence, steps[0])
         yield Verdict(
             "warning" if since else "note",
             f"{plural(len(steps), 'spike')} in {key}",
@@ -77,8 +89,10 @@ def _stays_up_since(series: Series, spikes: np.ndarray) -> int | None:
 
 
 def running_counts(evidence: Evidence) -> Iterator[Verdict]:
-    if not any(key in evidence.series for key in _RUNNING_COUNTS):
+    if not any(key in evidence.series for key in (*_RUNNING_COUNTS, SKIPPED_SPIKES)):
         raise CannotCheck("no guard has counted them")
+    if tally := Tally([evidence.dropped]):
+        yield _dropped_spikes(evidence, tally)
     for key, (severity, noun, advice) in _RUNNING_COUNTS.items():
         if tally := Tally(evidence.rises(key)):
             counts, text = evidence.series[key].finite(), f"Counted at {tally}."
@@ -86,6 +100,41 @@ def running_counts(evidence: Evidence) -> Iterator[Verdict]:
                 severity, text = "warning", f"{text} The log ends on one."
             title = plural(round(counts.values.max()), noun)
             yield Verdict(severity, title, text, advice, tally.steps, key)
+
+
+def _dropped_spikes(evidence: Evidence, tally: Tally) -> Verdict:
+    text = f"At {tally}."
+    for key in filter(None, [evidence.loss_key, evidence.norm_key]):
+        if len(values := evidence.logged[key].at(evidence.dropped).values):
+            text += f" {key} reached {values.max():.4g}."
+    text += _hardest_hit(evidence, tally.steps[0])
+    counts = evidence.logged.get(SKIPPED_SPIKES)
+    is_often = counts and tally.count > max(_FEW_DROPS, _SHARE_OF_DROPS * counts.size)
+    return Verdict(
+        "warning" if is_often else "note",
+        f"SkipSpikes dropped {plural(tally.count, 'step')}",
+        text,
+        f"{_LOOK_AT_BATCHES} If they are sound, raise sigmas or lower the learning rate.",
+        tally.steps,
+        evidence.loss_key or SKIP_MARK,
+    )
+
+
+def _hardest_hit(evidence: Evidence, step: int) -> str:
+    """Name the layer whose gradient norm is furthest above its level before that step."""
+    rises = []
+    for key in filter(layer_of_gradient_norm, evidence.logged):
+        steps, values = evidence.series[key].finite()
+        before = values[steps < step][-PATIENCE:]
+        for value in evidence.logged[key].at([step]).finite().values if len(before) else ():
+            rises.append((value - level(before), value, key))
+    if len(rises) < 2 or max(rises)[0] <= 0:
+        return ""
+    rise, value, key = max(rises)
+    return (
+        f" At step {step} the gradient rose most in {layer_of_gradient_norm(key)}, from about "
+        f"{value - rise:.3g} to {value:.3g}."
+    )
 
 
 def findings(evidence: Evidence) -> Iterator[Verdict]:

@@ -100,6 +100,7 @@ def _bad_steps(evidence: Evidence, key: str) -> tuple[Tally, Tally]:
         stuck_from = end.first
     for steps, values in series.pieces():
         at, stuck = steps[is_bad(values) & (steps < stuck_from)], steps[steps >= stuck_from]
+        at = at[~np.isin(at, evidence.dropped)]
         for counter in [SKIPPED_STEPS, OVERFLOWS] if is_gradient(key) else [SKIPPED_STEPS]:
             for counted in evidence.rises(counter) if len(at) else ():
                 at = at[~np.isin(at, counted)]

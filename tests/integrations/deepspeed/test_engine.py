@@ -62,7 +62,7 @@ def test_three_ranks():
 
 
 def test_guards_and_checkpoints_on_two_ranks():
-    guards = check_skips, check_errors, check_overflow, check_health, check_edits
+    guards = check_skips, check_spikes, check_errors, check_overflow, check_health, check_edits
     in_engines(2, *guards, check_checkpoints, check_other_loops, check_unreached, check_order)
 
 
@@ -163,6 +163,16 @@ def spoiled_at(*numbers):
         return sw.weighted_loss(total * (math.nan if is_bad else 1), weight)
 
     return loss
+
+
+def check_spikes():
+    for mode in Mode(2, window=1), Mode(3, "bf16", window=1):
+        factors = iter([1] * 6 + [1 + 1000 * dist.get_rank(), 1])
+        loss = partial(lambda each, total, n: sw.weighted_loss(total * next(each), n), factors)
+        callbacks = [sw.MicrobatchLoss(), sw.SkipSpikes(sigmas=20, window=5)]
+        rows = train(engine := mode.engine(), loader(8), callbacks, loss=loss)
+        assert [row["skip/count"] for row in rows.steps()] == [0] * 6 + [1, 1]
+        assert_weights(engine, reference(mode, 8, skipped=[7])[1], mode)
 
 
 def check_skips():

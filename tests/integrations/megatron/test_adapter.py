@@ -65,6 +65,23 @@ def check_a_nan_ends_every_rank_alike():
         assert torch.equal(weights(training), before) and rows[0]["step"] == 1
 
 
+def with_a_spike_on_rank_1(batches, model):
+    losses, loss_function = forward_step(batches, model)
+    return losses * (1000 if torch.distributed.get_rank() else 1), loss_function
+
+
+def check_a_spike_is_dropped_on_every_rank():
+    for job in PIPELINE, SHARDED:
+        callbacks = [sw.MicrobatchLoss(), sw.SkipSpikes(sigmas=20, window=5)]
+        training, adapter, rows = start(job, callbacks)
+        with adapter:
+            for step in range(1, 8):
+                function = with_a_spike_on_rank_1 if step == 6 else forward_step
+                training.step(adapter.forward_step(function), step)
+        assert column(rows, "skip/count") == [0] * 5 + [1, 1]
+        assert torch.equal(weights(training), weights(train(job, steps=(1, 2, 3, 4, 5, 7))[0]))
+
+
 def check_a_skipped_step_changes_nothing():
     for job in CHUNKS, SHARDED:
         expected = weights(train(job, steps=(1, 3))[0])

@@ -22,6 +22,7 @@ ROWS = {
     "watch": "watch",
     "health": "health",
     "noise": "noise",
+    "skip": "skip",
     "megatron": "megatron",
     "report": "report",
     "tensors": "scaling",

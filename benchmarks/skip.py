@@ -29,4 +29,9 @@ def _training(*, skips: bool) -> Iterator[Lap]:
     if skips:
         callbacks.append(sw.SkipSpikes())
     with running(callbacks, job.model, job.optimizer, report_every=STEPS) as advance:
-        yield lap_of(lambda: (job.watched_step(), advance()))
+
+        def step() -> None:
+            job.watched_step()
+            advance()
+
+        yield lap_of(step)

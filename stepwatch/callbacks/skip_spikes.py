@@ -107,6 +107,8 @@ class SkipSpikes(Callback):
         >>> callback = SkipSpikes(sigmas=8, max_in_a_row=3)
     """
 
+    _statistics: _RunningStatistics
+
     def __init__(self, sigmas: float = 6, window: int = 128, max_in_a_row: int = 10) -> None:
         super().__init__()
         self._sigmas = positive("sigmas", sigmas)

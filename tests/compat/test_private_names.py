@@ -8,7 +8,8 @@ import stepwatch
 
 PACKAGE = Path(stepwatch.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
-ADAPTERS = ("integrations/lightning/", "integrations/transformers/", "integrations/tnt/")
+HOSTS = "lightning", "transformers", "tnt", "deepspeed_engine", "megatron"
+ADAPTERS = tuple(f"integrations/{host}/" for host in HOSTS)
 STANDARD_LIBRARY = {
     *("_replace", "_asdict", "_getframe", "_current_frames", "_exit", "_SubParsersAction"),
     *("_run_module_as_main", "_shutdown", "_run_exitfuncs"),

@@ -9,14 +9,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 import stepwatch as sw
 from benchmarks.table import Figure, share
 from benchmarks.timing import Bench
-from benchmarks.workloads import GPT2, IdleOptimizer, LastRow
+from benchmarks.workloads import GPT2, IdleOptimizer, LastRow, seconds_of_a_step
 from stepwatch.integrations.loop import LoopAdapter
 
 _EVERY = 100
@@ -24,16 +23,7 @@ _EVERY = 100
 
 def health(bench: Bench) -> Iterator[Figure]:
     model = GPT2(bench)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        total, tokens = model(model.batch())
-        (total / tokens).backward()
-        optimizer.step()
-
-    step()
-    whole = bench.seconds(step)
+    whole = seconds_of_a_step(bench, model)
     gradients = [parameter.grad for parameter in model.parameters()]
     cycle = partial(_cycle, bench, model, gradients)
     contenders = partial(cycle, [sw.HealthGuard(every=_EVERY)]), partial(cycle, [sw.Callback()])

@@ -14,23 +14,14 @@ from torch import Tensor
 import stepwatch as sw
 from benchmarks.table import Figure, share
 from benchmarks.timing import Bench
-from benchmarks.workloads import GPT2, IdleOptimizer, running
+from benchmarks.workloads import GPT2, IdleOptimizer, running, seconds_of_a_step
 
 _STEPS = 10  # With one report.
 
 
 def noise(bench: Bench) -> Iterator[Figure]:
     model = GPT2(bench)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        total, tokens = model(model.batch())
-        (total / tokens).backward()
-        optimizer.step()
-
-    step()
-    whole = bench.seconds(step)
+    whole = seconds_of_a_step(bench, model)
     steps = partial(_steps, bench, model, [parameter.grad for parameter in model.parameters()])
     contenders = partial(steps, [sw.GradientNoise()]), partial(steps, [sw.Callback()])
     ours, idle = bench.race(*contenders, rounds=3)

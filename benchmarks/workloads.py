@@ -56,6 +56,20 @@ class _Block(nn.Module):
         return x + self.mlp(x)
 
 
+def seconds_of_a_step(bench: Bench, model: GPT2) -> float:
+    """Time a bare step with fused AdamW, after one to warm up. Its gradients stay."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        total, tokens = model(model.batch())
+        (total / tokens).backward()
+        optimizer.step()
+
+    step()
+    return bench.seconds(step)
+
+
 def small_tensors(count: int) -> nn.Module:
     """Return parameters whose sizes are spread evenly from 64 to 4,096 elements."""
     return nn.ParameterList(map(torch.zeros, torch.linspace(64, 4096, count).long().tolist()))

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from stepwatch.core.callback import HOOKS, Callback, Declaration
 from stepwatch.core.hooks import Hook
-from stepwatch.core.schedule import OpenSchedule, Schedule
+from stepwatch.core.schedule import Schedule
 from stepwatch.distributed.gradient_pass import Reader
 from stepwatch.distributed.gradient_summary import check_columns
+from stepwatch.run.open_schedule import OpenSchedule
 
 # A managed hook is taken to read whatever it can.
 _IMPLIED = {

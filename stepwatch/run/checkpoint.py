@@ -9,7 +9,7 @@ import torch
 
 from stepwatch.core.errors import warn
 from stepwatch.core.progress import length_of
-from stepwatch.core.schedule import OpenSchedule
+from stepwatch.run.open_schedule import OpenSchedule
 from stepwatch.run.reports.pending_row import added
 from stepwatch.run.resumption import OpenEvaluation
 from stepwatch.run.run import Run

@@ -12,7 +12,7 @@ from torchmetrics import Metric, MetricCollection
 from stepwatch.compat.autograd import BACKWARD_ENTRY
 from stepwatch.compat.patches import wrap_method
 from stepwatch.core.errors import listed
-from stepwatch.core.schedule import OpenSchedule, Schedule, at_least_one
+from stepwatch.core.schedule import Schedule, at_least_one
 from stepwatch.core.state import State
 from stepwatch.distributed.gradient_summary import GradientSummary, check_columns
 from stepwatch.distributed.gradients import GradientParts, lay_out
@@ -20,6 +20,7 @@ from stepwatch.metrics.accumulator import Accumulator
 from stepwatch.run import failure
 from stepwatch.run.backward_summary import BackwardSummary
 from stepwatch.run.binding import Bound
+from stepwatch.run.open_schedule import OpenSchedule
 from stepwatch.run.reports.metric_values import can_wait, compute_and_reset, named_values
 from stepwatch.run.reports.pending_row import Logged, check_key, loader_suffix
 from stepwatch.run.run import Run

@@ -68,8 +68,8 @@ class GradientNoise(Callback):
     """Logs the gradient noise scale: the batch size at which a gradient is as much noise as signal.
 
     It compares the gradient of each rank's first microbatch with that of the whole step, so a step
-    needs two microbatches or two data-parallel ranks. It runs on one process, DDP and FSDP2. A step
-    that is skipped or not finite does not count, and has no key.
+    needs two microbatches or two data-parallel ranks. It runs on one process, DDP, FSDP2 and ZeRO
+    up to stage 2. A step that is skipped or not finite does not count, and has no key.
 
     | Key | Value |
     |---|---|

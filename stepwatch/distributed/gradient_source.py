@@ -42,6 +42,8 @@ class GradientSource:
             lowers the loss scale.
         is_exact: Whether the host makes the joined batch's gradient by itself, so that none is
             to be corrected.
+        follows_autograd: Whether the gradients are the ranks' mean of what autograd hands to whole
+            parameters, wherever they are kept, so that `state.summarize_backward` can read them.
         weighed_injections: The names of the autograd functions that inject a loss of their own,
             and that the host gives the weight of the microbatch.
 
@@ -53,6 +55,7 @@ class GradientSource:
 
     skips_overflows = False
     is_exact = False
+    follows_autograd = False
     weighed_injections: Collection[str] = ()
 
     def read(self, parameter: Tensor) -> Tensor | None:

@@ -54,10 +54,11 @@ class BackwardSummary(RunScoped):
         self._progress, self._capture, self._inventory = progress, capture, inventory
         wrapped = (module for entry in inventory.modules for module in entry.with_wrappers)
         self._sharded = list(filter(compat.is_fsdp2, wrapped))
+        self._in_grad = type(inventory.source) is GradientSource
         if unsupported := self._unsupported():
             raise RuntimeError(
                 f"{owner} does not support {unsupported}. It needs each rank's own gradient of "
-                "the whole model, as on one process, under DDP or under FSDP2."
+                "the whole model, as on one process, or under DDP, FSDP2 or ZeRO up to stage 2."
             )
         self.active, self._summarize = False, Summarizer([column])
         self.reset()
@@ -100,7 +101,9 @@ class BackwardSummary(RunScoped):
         if self._progress.phase == "train":  # Under `sw.watch`, that shows only in the pass.
             self.passes += 1
             self._rows |= rows if self.active else {}
-            reached = (p for p in self._inventory.parameters if p.grad is not None)
+            reached = (
+                p for p in self._inventory.parameters if self._in_grad and p.grad is not None
+            )
             self._left = next(((p, fingerprint(p)) for p in reached), None)
 
     @not_compiled
@@ -131,7 +134,7 @@ class BackwardSummary(RunScoped):
         if leaf in rows or leaf in self._rows:
             # In a step's first microbatch `.grad` is the earlier parts, unless ranks have met.
             unmixed = self._inventory.ranks.size == 1 or leaf not in self._rows
-            lost = rows.get(leaf, self._rows.get(leaf)) is None
+            lost = rows.get(leaf, self._rows.get(leaf)) is None or not self._in_grad
             if lost or leaf.grad is None or not unmixed or self._progress.microbatches > 1:
                 rows[leaf] = None
                 return
@@ -141,8 +144,9 @@ class BackwardSummary(RunScoped):
     def _unsupported(self) -> str | None:
         inventory, topology = self._inventory, self._inventory.topology
         size = inventory.ranks.size
-        if type(inventory.source) is not GradientSource:
-            return "DeepSpeed, Megatron or another host that keeps the gradients itself"
+        if not self._in_grad:
+            others = "ZeRO stage 3, Megatron or another host that makes gradients in its own way"
+            return None if inventory.source.follows_autograd else others
         if inventory.flattened:
             return "FSDP1 (FullyShardedDataParallel)"
         if topology.stage_size < size:

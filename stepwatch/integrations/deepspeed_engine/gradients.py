@@ -24,6 +24,8 @@ class EngineGradients(GradientSource):
         self._engine, self._optimizer = engine, engine.optimizer
         require(self._optimizer, *self.needs)
         self.final, self.skips_overflows = False, engine.fp16_enabled()
+        # At stage 3, a parameter has no shape between its uses, which autograd's nodes would keep.
+        self.follows_autograd = engine.zero_optimization_stage() < 3
         self._scale: tuple[float, Tensor] | None = None
         self._unscaled: dict[Tensor, Tensor] | None = None
 

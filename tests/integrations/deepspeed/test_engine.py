@@ -31,6 +31,8 @@ from tests.integrations.deepspeed.engines import (
     train,
     weights_of,
 )
+from tests.support import noise
+from tests.support.jobs import plain_mean, weighted
 from tests.support.reads import Reads
 from tests.support.statistics import expected_row, statistics_of, traced
 
@@ -58,7 +60,7 @@ def test_one_rank():
 
 
 def test_three_ranks():
-    in_engines(3, check_stages, check_halves, check_variants, check_activations)
+    in_engines(3, check_stages, check_halves, check_variants, check_activations, check_noise)
 
 
 def test_guards_and_checkpoints_on_two_ranks():
@@ -137,6 +139,23 @@ def check_activations():
         rows.assert_steps(reference(mode, 1)[0], mode)
         for source, tensors in seen.items():
             assert_close(rows.steps()[0], expected_row(source, tensors, ["l2"]), mode)
+
+
+def check_noise():
+    batches = noise.noisy_batches([9, 30, 11, 7, 12, 20] * 2, torch.float32)
+    steps = [[batches[first + rank : first + 6 : 3] for rank in range(3)] for first in (0, 6)]
+    halves = Mode(1, "bf16", config=FLOAT32_SUMS), Mode(2, "fp16")
+    for mode, loss in *((each, weighted) for each in (*STAGES[:3], *halves)), (Mode(2), plain_mean):
+        model = noise.make_model().float()
+        expected = [noise.scale_of(model, *step, plain=loss is plain_mean) for step in steps]
+        engine = mode.engine(model, noise.standing)
+        callbacks = [sw.MicrobatchLoss(), sw.GradientNoise(window=1)]
+        with DeepSpeedAdapter(callbacks, engine=engine, sinks=[rows := Rows()]) as loop:
+            for batch in loop.epoch(batches[dist.get_rank() :: 3]):
+                engine.backward(loss(engine, batch | {"x": batch["x"].to(model[0].weight)}))
+                engine.step()
+        found = [row["noise/scale"] for row in rows.steps()]
+        assert found == pytest.approx(expected, rel=mode.tolerance), mode
 
 
 def check_unreached():
@@ -343,8 +362,8 @@ def check_refusals():
         engine = Mode(2).engine()
         with patch.object(engine, attribute, value), pytest.raises(RuntimeError, match=name):
             train(engine, [])
-    with pytest.raises(RuntimeError, match="GradientNoise does not support DeepSpeed"):
-        train(Mode(0).engine(), [], [sw.GradientNoise()])
+    with pytest.raises(RuntimeError, match="GradientNoise does not support ZeRO stage 3"):
+        train(Mode(3).engine(), [], [sw.GradientNoise()])
     engine = Mode(2).engine()
     del engine.optimizer.averaged_gradients
     with pytest.raises(RuntimeError, match=r"lacks DeepSpeedZeroOptimizer\.averaged_gradients"):

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import At, Every, at_least_one
-from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.core.state import Row, State
 from stepwatch.metrics import StepAccumulator
 
 _SQUARES = "square_sum"

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.compat.metrics import unsynced_copy
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import Event
-from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.core.state import Row, State
 from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.distributed.shard import Shard

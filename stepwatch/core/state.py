@@ -270,9 +270,3 @@ class State(RunScoped, ABC):
     @abstractmethod
     def warn_once(self, message: str, *, topic: str | None = None) -> None:
         """Warn, unless this run has given this warning, or one on this topic."""
-
-
-def drop_at_end(state: State, owner: object, *attributes: str) -> None:
-    """Keep a callback from holding on to the model once the run is over."""
-    for name in attributes:
-        state.cleanup.callback(vars(owner).pop, name, None)

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from stepwatch.callbacks.arguments import as_names, flag
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.callbacks.excused import without_excused
 from stepwatch.callbacks.expectation_guard.updates import Updates
 from stepwatch.callbacks.missing_keys import MissingKeys, keys_meant
@@ -15,7 +16,7 @@ from stepwatch.core.errors import GuardError, listed, warn
 from stepwatch.core.hooks import early, hook, late
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import at_least_one
-from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.core.state import Row, State
 from stepwatch.distributed.names import without_fabric
 
 Bounds = tuple[float | None, float | None]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from stepwatch.callbacks.arguments import as_names
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.callbacks.health_guard.check import Check, Verdict
 from stepwatch.callbacks.health_guard.checks import CHECKS
 from stepwatch.callbacks.health_guard.evidence import OFF, Evidence, Facts
@@ -13,7 +14,7 @@ from stepwatch.core.errors import Finding, GuardError, listed, warn
 from stepwatch.core.hooks import early, hook, late
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import at_least_one
-from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.core.state import Row, State
 
 _NAMES = [check.name for check in CHECKS]
 _HOOKS = [name for name in vars(Check) if name.startswith("on_")]

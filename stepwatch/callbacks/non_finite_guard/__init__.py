@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from stepwatch.callbacks.arguments import flag
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.callbacks.excused import SKIPPED_STEPS
 from stepwatch.callbacks.non_finite_guard.evidence import (
     BROKEN,
@@ -24,7 +25,7 @@ from stepwatch.core.errors import GuardError, listed, warn
 from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import at_least_one
-from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.core.state import Row, State
 
 _READS_EACH_STEP = (
     "NonFiniteGuard(check='step') reads a scalar from the device in every step, which a graph "

@@ -2,13 +2,14 @@
 
 from functools import partial
 
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.callbacks.router_stats.layers import Layers
 from stepwatch.callbacks.router_stats.routers import SCORES, RouterWatcher
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import early, late, told_of
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import At, Every, at_least_one
-from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.core.state import Row, State
 from stepwatch.metrics.router import VALUES
 from stepwatch.taps.selection import Match, Selection
 

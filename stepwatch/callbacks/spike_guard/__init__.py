@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepwatch.callbacks.arguments import as_names, positive
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.callbacks.excused import SKIP_MARK, without_excused
 from stepwatch.callbacks.missing_keys import LOSS, MissingKeys
 from stepwatch.core.callback import Callback, Declaration
@@ -12,7 +13,7 @@ from stepwatch.core.errors import GuardError, warn
 from stepwatch.core.hooks import early, hook, late
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import at_least_one
-from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.core.state import Row, State
 from stepwatch.curves.instability import (
     PATIENCE,
     SHORTEST_SPAN,

@@ -11,6 +11,7 @@ from itertools import islice
 from types import FrameType
 
 from stepwatch.callbacks.arguments import positive
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.callbacks.stall_guard.blame import STORE_LOST, Blame, blame, vanished
 from stepwatch.callbacks.stall_guard.summary import RankSet, Summary
 from stepwatch.callbacks.stall_guard.watchdog import STDERR, Position, Watchdog
@@ -20,7 +21,7 @@ from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.errors import GuardError, headline, name_loader
 from stepwatch.core.hooks import early
 from stepwatch.core.progress import Event, Pass
-from stepwatch.core.state import State, drop_at_end
+from stepwatch.core.state import State
 from stepwatch.distributed.side_group import wait_until
 
 _WIND_DOWN_PATIENCE = 20.0

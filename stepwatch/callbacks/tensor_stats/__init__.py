@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Any, cast
 
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.callbacks.tensor_stats.activations import ActivationWatcher, OutputGradientWatcher
 from stepwatch.callbacks.tensor_stats.optimizer_state import NameCheck, OptimizerStateWatcher
 from stepwatch.callbacks.tensor_stats.parameters import ParameterWatcher, summary_columns
@@ -14,7 +15,7 @@ from stepwatch.core.errors import warn
 from stepwatch.core.hooks import early, hook, late, told_of
 from stepwatch.core.progress import Event
 from stepwatch.core.schedule import At, Every, at_least_one, is_unset
-from stepwatch.core.state import Row, State, drop_at_end
+from stepwatch.core.state import Row, State
 from stepwatch.distributed import names as naming
 from stepwatch.distributed.names import OPTIMIZER_STATE, PARAMETER_SOURCES, SOURCES, check_source
 from stepwatch.distributed.survey import require_agreement

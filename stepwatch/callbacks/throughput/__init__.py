@@ -1,6 +1,7 @@
 """How fast a run trains, and what holds it back."""
 
 from stepwatch.callbacks.arguments import positive
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.callbacks.throughput.speeds import Speeds
 from stepwatch.callbacks.throughput.timeline import Activity, Timeline
 from stepwatch.callbacks.throughput.waits import Waits
@@ -8,7 +9,7 @@ from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import early, late
 from stepwatch.core.progress import WEIGHT, Event
 from stepwatch.core.schedule import At, Every
-from stepwatch.core.state import State, drop_at_end
+from stepwatch.core.state import State
 from stepwatch.distributed import devices
 
 _NAMES = ("steps_per_second", "weight_per_second", "data_wait_share", "slowest_rank", "mfu")

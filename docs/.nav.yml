@@ -1,4 +1,4 @@
-# The site's navigation. A folder's pages come by themselves: index.md first, then by file name.
+# The site's navigation. A folder's .nav.yml orders its pages, and any that it leaves out come last.
 nav:
   - Start here: index.md
   - Watch a run: watch

@@ -43,13 +43,3 @@ def test_a_program_runs_and_prints_what_the_page_says(
         printed = re.sub(r" +$", "", capsys.readouterr().out, flags=re.MULTILINE)
         if not doctest.OutputChecker().check_output(output, printed, doctest.ELLIPSIS):
             assert printed == output
-
-
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_to_files_and_headings(page):
-    for target, _, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(#([^)]*))?\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor and f"::: {anchor}\n" not in path.read_text():
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

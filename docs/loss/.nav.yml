@@ -1,3 +1,4 @@
+append_unmatched: true
 nav:
   - index.md
   - weighted-loss.md

@@ -72,9 +72,11 @@ class GradientNoise(Callback):
     needs two microbatches or two data-parallel ranks. It runs on one process, DDP, FSDP2 and ZeRO
     up to stage 2. A step that is skipped or not finite does not count, and has no key.
 
+    The weight of a plain mean loss is 1.
+
     | Key | Value |
     |---|---|
-    | `noise/scale` | In units of the loss's weight, such as tokens. A plain mean weighs 1. |
+    | `noise/scale` | The gradient noise scale, in units of the loss's weight, such as tokens. |
 
     Args:
         window: About how many measured steps the moving averages of noise and signal span.

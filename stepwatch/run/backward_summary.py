@@ -145,8 +145,8 @@ class BackwardSummary(RunScoped):
         inventory, topology = self._inventory, self._inventory.topology
         size = inventory.ranks.size
         if not self._in_grad:
-            others = "ZeRO stage 3, Megatron or another host that makes gradients in its own way"
-            return None if inventory.source.follows_autograd else others
+            hosts = "ZeRO stage 3, Megatron or another host that makes gradients in its own way"
+            return None if inventory.source.follows_autograd else hosts
         if inventory.flattened:
             return "FSDP1 (FullyShardedDataParallel)"
         if topology.stage_size < size:

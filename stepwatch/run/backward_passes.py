@@ -18,7 +18,8 @@ from stepwatch.compat.autograd import (
     queue_after_backward,
 )
 from stepwatch.compat.barrier import contained
-from stepwatch.compat.ops import compiled_only_inline, never_a_frame
+from stepwatch.compat.distributed import fsdp2_gathered, is_fsdp2
+from stepwatch.compat.ops import compiled_only_inline, never_a_frame, not_compiled
 from stepwatch.compat.patches import wrap_method
 from stepwatch.core.capture import Capture
 from stepwatch.core.progress import Progress
@@ -59,6 +60,8 @@ class BackwardPasses:
         self.marks, self.is_heard = GradientMarks(), False
         self._marked: list[Tensor] = []
         self._hooks: dict[int, RemovableHandle] = {}  # By the parameter's id.
+        self._sharded: list[nn.Module] = []  # FSDP2's modules, until they have `_gathered_hooks`.
+        self._gathered_hooks: list[RemovableHandle] = []
         self._inside_entry = self._came_by_entry = self._may_miss = self._told_itself = False
         self._late_passes = itertools.count(-2, -1)  # Ids that autograd gives to none.
         # Here, since hooks are also registered in calls that the user makes outright.
@@ -74,6 +77,8 @@ class BackwardPasses:
         self.unhook()
         self._marked = self._inventory.parameters if self._progress.optimizers else []
         self._hook(self._marked)
+        modules = self._inventory.modules if self._marked else ()
+        self._sharded = [m for each in modules for m in each.with_wrappers if is_fsdp2(m)]
 
     def cover_next_step(self, *, announced: bool) -> None:
         inventory, optimizers = self._inventory, self._progress.optimizers
@@ -90,6 +95,8 @@ class BackwardPasses:
 
     def unhook(self) -> None:
         self._hook([])
+        while self._gathered_hooks:
+            self._gathered_hooks.pop().remove()
 
     @compiled_only_inline
     def hear(self) -> None:
@@ -130,6 +137,8 @@ class BackwardPasses:
     @compiled_only_inline
     def _enter(self, roots: Sequence[Any]) -> GradientMarks | None:
         self._failed.require_zeroed()
+        if self._sharded and not self._gathered_hooks:
+            self._hook_gathered()
         if self._unclipped and self._may_miss:
             self._hook(self._marked)
         self._inside_entry = True
@@ -146,6 +155,16 @@ class BackwardPasses:
                 return
             self._tell(next(self._late_passes))
         self.remember()
+
+    @not_compiled
+    def _hook_gathered(self) -> None:
+        """With gradient sync off, a pass reaches only the parameters that FSDP2 has gathered."""
+        optimized = self._inventory.optimized
+        for module in self._sharded:
+            own = [gathered for p, gathered in fsdp2_gathered(module) if id(p) in optimized]
+            for parameter in [*filter(_is_trained, own)][-1:]:
+                hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+                self._gathered_hooks.append(hook)
 
     def _sentinels(self) -> list[Tensor]:
         chosen: list[Tensor] = []

@@ -1,5 +1,6 @@
 """`sw.watch` on two ranks."""
 
+import itertools
 import warnings
 from contextlib import nullcontext
 
@@ -27,6 +28,15 @@ def wrapped(wrap=DistributedDataParallel):
 
 def fsdp1(model):
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def fsdp2_without_sync(model):
+    def sync_every_other(module, _):
+        module.set_requires_gradient_sync(next(calls) % 2 == 1)
+
+    calls = itertools.count()
+    fully_shard(model).register_forward_pre_hook(sync_every_other)
+    return model
 
 
 def accumulating(rank, wrap, watched):
@@ -94,7 +104,7 @@ def _all_cases(rank):
     warnings.simplefilter("error", UserWarning)
     cases = {
         (wrap.__name__, watched): accumulating(rank, wrap, watched)
-        for wrap in (DistributedDataParallel, fully_shard, fsdp1)
+        for wrap in (DistributedDataParallel, fully_shard, fsdp2_without_sync, fsdp1)
         for watched in (False, True)
     }
     cases["metric"] = with_a_metric(rank)
@@ -108,7 +118,9 @@ def ranks():
     return on_ranks(2, _all_cases)
 
 
-@pytest.mark.parametrize("wrapper", ["DistributedDataParallel", "fully_shard", "fsdp1"])
+@pytest.mark.parametrize(
+    "wrapper", ["DistributedDataParallel", "fully_shard", "fsdp2_without_sync", "fsdp1"]
+)
 def test_the_weights_and_the_jobs_collectives_stay_and_the_loss_is_the_ranks_mean(ranks, wrapper):
     for own in ranks:
         assert own[wrapper, True]["same"] == own[wrapper, False]["same"]

@@ -91,6 +91,16 @@ def test_stopping_on_purpose_and_evaluating_alone_pass():
     assert trainer.global_step == 1
 
 
+def test_a_watched_loop_goes_on_past_the_report_that_shows_an_update():
+    optimizer = torch.optim.SGD((model := make_model()).parameters())
+    with sw.watch(model, optimizer, [sw.ExpectationGuard(12)], sinks=[]) as watcher:
+        for batch in make_batches([2] * 12):
+            model(batch["x"]).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not watcher.findings
+
+
 def test_a_run_without_a_step_fails():
     assert failure("loop", Job([], [sw.ExpectationGuard()])).actual == 0
 

@@ -34,8 +34,9 @@ class Updates(StepAccumulator, RunScoped):
         self._shards: list[Shard] = []
         self._unreached: list[Shard] = []
         self._with_gradients: list[Optimizer] = []
-        self._hook = register_optimizer_step_post_hook(self._after_step)
-        state.cleanup.callback(self.stop)
+        self._stopped = False
+        hook = register_optimizer_step_post_hook(self._after_step)
+        state.cleanup.callback(remove_step_hook, hook)
 
     def update(self, applied: Tensor | int) -> None:
         self.count.add_(applied)
@@ -44,7 +45,8 @@ class Updates(StepAccumulator, RunScoped):
         return bool(self.count), list(self.reached.compute())
 
     def stop(self) -> None:
-        remove_step_hook(self._hook)
+        """The hook stays, since a step may end while the optimizer goes through its hooks."""
+        self._stopped = True
 
     def see_optimizers(self) -> None:
         """Look before the step too, since an optimizer may clear the gradients that it used."""
@@ -61,7 +63,7 @@ class Updates(StepAccumulator, RunScoped):
 
     @not_compiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer not in self._state.optimizers or self._state.progress.dropped:
+        if self._stopped or optimizer not in self._state.optimizers or self._state.progress.dropped:
             return
         if has_overflowed(optimizer):
             return

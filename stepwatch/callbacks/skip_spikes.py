@@ -1,7 +1,7 @@
 """Drops the steps whose loss or gradient norm is far above the recent ones."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,15 @@ from stepwatch.metrics import StepAccumulator
 
 _WARM_UP = 20
 _LEAST_RISE = 0.01  # Of the mean. A flat curve's deviation is 0, and bfloat16 moves by 0.8%.
+_MANY, _SPAN = 20, 400
 _ACCEPTED = (
-    "SkipSpikes dropped {0} updates in a row (max_in_a_row={0}), and step {1} is no better. It "
-    "applied that step, and learns the new level from there. If the data did not change, the run "
-    "may be diverging: go back to a checkpoint, and lower the learning rate."
+    "SkipSpikes dropped {0} updates in a row (max_in_a_row={0}), or most of the recent ones, and "
+    "step {1} is no better. It applied that step, and learns the new level from there. If the data "
+    "did not change, the run may be diverging: go back to a checkpoint, and lower the rate."
+)
+_OFTEN = (
+    "SkipSpikes has dropped {0} of the steps from {1} to {2}. If those batches are sound, as of a "
+    "rare class or a harder source, the model is not learning them: raise sigmas, or clip instead."
 )
 
 
@@ -29,7 +34,8 @@ class _History:
 
     def __init__(self, window: int, device: torch.device) -> None:
         self.values = torch.full((window, 2), math.nan, dtype=torch.float64, device=device)
-        self.in_a_row = self.values.new_zeros(())
+        self.streaks = self.values.new_zeros(2)
+        self.in_a_row, self.excess = self.streaks.unbind()  # Of dropped over applied updates.
 
     def is_ready(self) -> Tensor:
         return ~self.values[-min(_WARM_UP, len(self.values)), 0].isnan()
@@ -100,8 +106,8 @@ class SkipSpikes(Callback):
     Args:
         sigmas: How many standard deviations above the recent mean a spike is.
         window: How many recent steps a step is compared with. Dropped ones are left out.
-        max_in_a_row: After dropping so many in a row, it warns, applies the next step, and begins
-            its history anew.
+        max_in_a_row: After dropping so many in a row, or three times as many more than it has
+            applied, it warns, applies the next step, and begins its history anew.
 
     Examples:
         >>> callback = SkipSpikes(sigmas=8, max_in_a_row=3)
@@ -128,18 +134,18 @@ class SkipSpikes(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         histories = {
-            name: [each.values[each.values[:, 0].isfinite()].tolist(), int(each.in_a_row)]
+            name: [each.values[each.values[:, 0].isfinite()].tolist(), each.streaks.tolist()]
             for name, each in self._histories.items()
         }
         return {"count": int(self._count), "histories": histories}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._count.fill_(state_dict["count"])
-        for name, (values, in_a_row) in state_dict["histories"].items():
+        for name, (values, streaks) in state_dict["histories"].items():
             history = self._history(name)
             rows = [[math.nan] * 2] * self._window + values
             history.values.copy_(history.values.new_tensor(rows[-self._window :]))
-            history.in_a_row.fill_(in_a_row)
+            history.streaks.copy_(history.streaks.new_tensor(streaks))
 
     @hook(priority=-1, managed=False)
     def on_run_start(self, state: State) -> None:
@@ -169,13 +175,16 @@ class SkipSpikes(Callback):
         if state.losses.may_overflow:  # Such gradients are the loss scaler's to skip.
             is_high[1] &= is_finite[1]
         spike = is_high.any() & history.is_ready() & ~is_empty
-        dropped = spike & (history.in_a_row < self._max_in_a_row)
+        most = self._max_in_a_row
+        dropped = spike & (history.in_a_row < most) & (history.excess < 3 * most)
         state.skip_step(dropped, on_device=True)
 
         accepted, counts = spike ^ dropped, is_finite.all() & ~(dropped | is_empty)
         history.values.masked_fill_(accepted, math.nan)
         history.add(latest, counts)
-        history.in_a_row.add_(dropped).masked_fill_(counts, 0.0)
+        history.streaks.add_(dropped)
+        history.in_a_row.masked_fill_(counts, 0.0)
+        history.excess.sub_(counts.double()).clamp_(min=0).masked_fill_(accepted & counts, 0.0)
         self._statistics.keep_or_restore(dropped)
         self._outcome.update(dropped, accepted)
 
@@ -187,11 +196,16 @@ class SkipSpikes(Callback):
     def _finish(self, state: State, merged: _Outcome, step: int) -> Row:
         if merged.values[1] and state.ranks.rank == 0:
             state.warn_once(_ACCEPTED.format(self._max_in_a_row, step))
+        if merged.values[0] and state.ranks.rank == 0:
+            (recent := self._recent).append(step)
+            if len(recent) == _MANY and step - recent[0] < _SPAN:
+                state.warn_once(_OFTEN.format(_MANY, recent[0], step), topic="many skips")
         return merged.compute()
 
     def _start(self, device: torch.device) -> None:
         self._count = torch.zeros((), dtype=torch.float64, device=device)
         self._histories: dict[str, _History] = {}
+        self._recent: deque[int] = deque(maxlen=_MANY)  # The steps that were dropped last.
 
     def _history(self, name: str) -> _History:
         if name not in self._histories:

@@ -266,6 +266,7 @@ class Run(Assembly):
         """The optimizer is about to apply the gradients as they are now."""
         if self.progress.ready:
             self.applying = optimizer
+            self.skipping.before_step(optimizer)
             self.device_skips.before_step(optimizer)
             if self.tracker.turns.active:
                 self.inventory.select([optimizer])
@@ -275,6 +276,7 @@ class Run(Assembly):
                 self.applying = None
 
     def after_applying(self) -> None:
+        self.skipping.after_step()
         self.device_skips.after_step()
 
     def end_item(self) -> None:

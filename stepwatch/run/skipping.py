@@ -1,10 +1,13 @@
 """`state.skip_step`: one rank's wish becomes that of all."""
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from stepwatch.core.capture import Capture
 from stepwatch.core.errors import CaptureError
 from stepwatch.core.progress import Progress
+from stepwatch.distributed.gradient_source import GradientSource
+from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.run.binding import Bound, Callbacks
 
@@ -26,8 +29,11 @@ class Skipping:
         managed = set(map(id, callbacks.managed(*BEFORE_THE_OPTIMIZER)))
         self._schedules = [each._schedule for each in declared if id(each) in managed]
         self._asked = self._wanted = False
+        self._in_grad = type(inventory.source) is GradientSource
+        self._hidden: dict[Tensor, Tensor] = {}
 
-    def ask(self, hook: Bound, condition: bool | Tensor) -> None:
+    def ask(self, hook: Bound, condition: bool | Tensor, *, as_fused: bool = False) -> None:
+        """With `as_fused`, all ranks ask alike, and the script keeps its gradients for now."""
         if self._progress.phase != "train":
             raise RuntimeError("state.skip_step() belongs in training. Check state.phase first.")
         if self._capture.active or (hook.managed and self._capture.in_region):
@@ -36,7 +42,10 @@ class Skipping:
                 "regardless. Keep sw.gradients_ready() and the optimizer's step outside the graph. "
                 "Only a call with on_device=True can be captured, if the optimizer has fused=True."
             )
-        if hook.managed or not self._progress.ready:
+        if as_fused and self._in_grad:
+            if condition:
+                self._mark()
+        elif hook.managed or not self._progress.ready:
             self._asked, self._wanted = True, self._wanted or bool(condition)
         elif condition:
             self._drop()
@@ -54,8 +63,25 @@ class Skipping:
         if self._inventory.ranks.meet(purpose, wanted, mend="" if expected else _MEND)[0].highest:
             self._drop()
 
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Take away what a skipped update still has of gradients."""
+        parameters = held_by(optimizer) if self._progress.dropped and self._in_grad else ()
+        self._hidden = {p: p.grad for p in parameters if p.grad is not None}
+        for parameter in self._hidden:
+            parameter.grad = None
+
+    def after_step(self) -> None:
+        """Give them back as zeros, since the optimizer may be the one that clears them."""
+        while self._hidden:
+            parameter, gradient = self._hidden.popitem()
+            if gradient.dtype == parameter.dtype:  # Under FSDP1 it may not be.
+                parameter.grad = gradient.detach().zero_()
+
+    def _mark(self) -> None:
+        self._progress.skipped.add(self._progress.steps + 1)
+        self._progress.dropped = True
+
     def _drop(self) -> None:
-        progress, inventory = self._progress, self._inventory
-        progress.skipped.add(progress.steps + 1)
-        progress.dropped, progress.summarized = True, False
+        self._mark()
+        self._progress.summarized, inventory = False, self._inventory
         inventory.source.drop([p for p in inventory.parameters if not inventory.waits(p)])

@@ -140,7 +140,7 @@ class RunState(State):
                 raise TypeError("state.skip_step(on_device=True) takes a tensor with one element.")
             if self._run.device_skips.ask(condition, self._run.dispatcher.due):
                 return
-        self._run.skipping.ask(bound, condition)
+        self._run.skipping.ask(bound, condition, as_fused=on_device)
 
     def extend_schedule(self, count: int) -> None:
         schedule, progress = self._in("state.extend_schedule()").callback._schedule, self.progress

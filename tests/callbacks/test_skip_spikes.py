@@ -120,11 +120,45 @@ def test_a_new_level_is_accepted_for_good_and_guarded_in_its_turn(fused):
     losses = [1.0] * 5 + [9.0] * 15 + [90.0, 9.0]
     found, (warning,) = loops.warned(drops, losses, fused=fused, window=5, max_in_a_row=3)
     assert found == [6, 7, 8, 21]
-    assert "dropped 3 updates in a row (max_in_a_row=3), and step 9 is no better" in warning
+    assert "dropped 3 updates in a row (max_in_a_row=3)" in warning and "step 9 is no" in warning
 
 
-def test_only_drops_in_a_row_count_towards_a_new_level():
+def test_an_applied_step_ends_a_row_of_drops():
     assert drops([1.0] * 5 + [9.0, 9.0, 1.0] * 2, window=5, max_in_a_row=2) == [6, 7, 9, 10]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_harder_source_with_some_of_the_old_mixed_in_is_accepted(fused):
+    losses = [1.0] * 5 + [9.0, 9.0, 9.0, 1.0] * 8
+    found, (warning,) = loops.warned(drops, losses, fused=fused, window=5, max_in_a_row=4)
+    assert found == [step for step in range(6, 28) if step % 4 != 1]  # 17, against 5 applied.
+    assert "or most of the recent ones, and step 28 is no better" in warning
+
+
+def test_frequent_drops_are_told_of_once():
+    found, (warning,) = loops.warned(drops, ([1.0] * 5 + [9.0]) * 22, window=5)
+    assert len(found) == 22 and "dropped 20 of the steps from 6 to 120" in warning
+
+
+@BOTH_WAYS
+def test_the_script_has_its_gradients_in_a_dropped_step(optimizer):
+    def training(batches, callbacks):
+        made, norms = OPTIMIZERS[optimizer](model := make_model()), []
+        with sw.watch(model, made, callbacks, sinks=[]) if callbacks else nullcontext():
+            for batch in batches:
+                plain_mean(model, batch).backward()
+                sw.gradients_ready()
+                norms.append(model[0].weight.grad.norm().item())
+                nn.utils.clip_grad_value_(model.parameters(), 0.1)
+                made.step()
+                assert model[0].weight.grad is not None
+                made.zero_grad(set_to_none=False)
+        return trained(model, made), norms
+
+    batches = batches_with(12, {10: 100})
+    found, norms = training(batches, [sw.SkipSpikes(window=8)])
+    assert norms[:10] == training(batches, [])[1][:10]
+    assert_identical(found, training(without(batches, [10]), [])[0])
 
 
 def test_flat_and_falling_curves_give_no_alarm():

@@ -17,6 +17,7 @@ from stepwatch.metrics import StepAccumulator
 
 _SQUARES = "square_sum"
 _ROUNDING = 1e-9
+_PATIENCE = 100
 _NEEDS_TWO = (
     "GradientNoise logs nothing, because it compares a part of a step's batch with the whole, and "
     "step {step} had only one microbatch on one rank. Accumulate two or more microbatches, each an "
@@ -24,7 +25,13 @@ _NEEDS_TWO = (
 )
 _EDITED = (
     "GradientNoise leaves out the steps whose gradients are zeroed, clipped or otherwise changed "
-    "before the last microbatch is done, since they are not the sum of their microbatches'."
+    "by hand, and those with two backward passes for one batch that count as two microbatches. "
+    "Their gradient is not the sum of independent microbatches'."
+)
+_NEGATIVE = (
+    "GradientNoise has logged nothing by step {step}, since its estimates are still negative. The "
+    "batch may be far from the noise scale, the gradients may be changed through .data, or "
+    "the microbatches may not be drawn alike."
 )
 _TURNS = (
     "GradientNoise does not support optimizers that take turns, as they did in step {step}, "
@@ -88,6 +95,7 @@ class GradientNoise(Callback):
     """
 
     _due: bool
+    _repeats: bool
     _passes: int  # Those of the step's backward passes that belong to microbatches that have ended.
     _all: Tensor  # The sums over this rank's microbatches, in the order of `NoiseSums`.
     _first: Tensor  # And those of its first.
@@ -114,7 +122,7 @@ class GradientNoise(Callback):
 
     @early
     def on_run_start(self, state: State) -> None:
-        self._averages, self._in_turns, self._edits_in_a_row = {}, False, 0
+        self._averages, self._in_turns, self._edits_in_a_row, self._silent = {}, False, 0, 0.0
         if state.progress.training:
             self._backward = state.summarize_backward(_SQUARES)
             drop_at_end(state, self, "_backward")
@@ -130,11 +138,12 @@ class GradientNoise(Callback):
         if state.phase != "train" or not self._due or self._passes == self._backward.passes:
             return
         self._passes = self._backward.passes
+        self._repeats |= bool((microbatch := state.progress.microbatch) and microbatch.repeats)
         one = self._all.new_ones(())
         weight = one if (given := state.weight) is None else given
         counts = weight > 0
         # Its say in the step's gradient, but for a factor that all microbatches have.
-        share = weight if state.losses.scaling == "weight" else counts * one
+        share = weight if state.losses.by_weight else counts * one
         ratio = torch.where(counts, share.square() / weight, 0.0)
         self._all += torch.stack([share, ratio, one])
         if self._backward.active:
@@ -147,7 +156,7 @@ class GradientNoise(Callback):
         self._in_turns |= len(state.updating) < len(state.optimizers)
         if self._due:
             square = state.summarize_gradients(_SQUARES).total(_SQUARES)
-            edited = self._backward.edited or state.progress.edited
+            edited = self._backward.edited or state.progress.edited or self._repeats
             square = square * math.nan if edited else square
             self._edits_in_a_row = (self._edits_in_a_row + 1) * edited
             if self._edits_in_a_row == 2:  # One alone may be an evaluation's `zero_grad`.
@@ -167,7 +176,7 @@ class GradientNoise(Callback):
 
     def _begin(self, state: State, step: int) -> None:
         self._backward.reset()
-        self._passes = 0
+        self._passes, self._repeats = 0, False
         self._due = self._backward.active = state.schedule.due(step) and not self._in_turns
         self._all, self._first = torch.zeros(2, 3, dtype=torch.float64, device=state.device)
 
@@ -183,4 +192,10 @@ class GradientNoise(Callback):
         for name, value in found.items():
             averages[name] = averages.get(name, 0.0) * (1 - 1 / self._window) + value
         noise, signal = averages["noise"], averages["signal"]
-        return {"scale": noise / signal} if signal > 0 and noise >= 0 else {}
+        if signal > 0 and noise >= 0:
+            self._silent = -math.inf
+            return {"scale": noise / signal}
+        self._silent += 1
+        if self._silent == _PATIENCE:
+            state.warn_once(_NEGATIVE.format(step=step))
+        return {}

@@ -48,6 +48,7 @@ class Microbatch:
         marks: How many calls such a walk may find.
         begun: Whether a backward pass or a `sw.record` has been seen.
         backward: Whether a backward pass has.
+        repeats: Whether it is only a further backward pass over the batch of the one before.
         failed: Whether it was given up after an error, with no backward pass since.
     """
 
@@ -65,6 +66,7 @@ class Microbatch:
     marks: int = 0
     begun: bool = False
     backward: bool = False
+    repeats: bool = False
     failed: bool = False
     ended: bool = False
 

@@ -38,6 +38,8 @@ class LossScaler:
 
     Attributes:
         scaling: How to weigh microbatches, or `None` to leave gradients alone.
+        by_weight: Whether a microbatch's say in the gradient is its weight. Otherwise all are
+            taken to have the same.
         logged: Whether a callback logs the loss, whatever becomes of the gradients.
         window: The sum of the entries of this step's microbatches on this rank. Until the step
             ends, it lacks those of its earlier turns.
@@ -61,7 +63,7 @@ class LossScaler:
         inventory, cleanup = self._inventory, self._cleanup
         self._device, self._size = self._capture.device, inventory.ranks.size
         self.scaling: Scaling | None = None
-        self.logged = self._was_given = self._had_calls = False
+        self.logged = self.by_weight = self._was_given = self._had_calls = False
         self.ledger = ledger_for(self._device)
         self.window = self.ledger.window
         self._divisor = self.window[DIVISOR]
@@ -90,7 +92,7 @@ class LossScaler:
             raise ValueError(misuse.EXACT_BY_ITSELF)
         if scaling == "host" or self._inventory.source.is_exact:
             return
-        self.scaling = scaling
+        self.scaling, self.by_weight = scaling, scaling == "weight"
         self.outside_terms.watch(self._cleanup)
         self.outside_terms.on_injection = self._warn_of_injection
         if self._size > 1:

@@ -15,10 +15,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from transformers import Trainer
 
 import stepwatch as sw
 from stepwatch.integrations.loop import LoopAdapter
-from tests.support import turns
+from stepwatch.integrations.transformers import TransformersAdapter
+from tests.support import stock_models, turns
+from tests.support.hugging_face import quiet_arguments
 from tests.support.jobs import joined, plain_mean, weighted
 from tests.support.launches import counting_launches
 from tests.support.loops import train, warned
@@ -322,6 +325,48 @@ def test_a_loop_that_is_only_watched():
                 optimizer.step()
                 optimizer.zero_grad()
     assert [row["noise/scale"] for row in sink.rows] == expected(model, plain=True)
+
+
+def test_a_second_pass_over_a_batch_is_no_independent_microbatch():
+    model, sink = make_model(), sw.MemorySink()
+    optimizer = standing(model)
+    with (
+        pytest.warns(UserWarning, match="two backward passes for one batch"),
+        sw.watch(model, optimizer, [sw.GradientNoise()], sinks=[sink]),
+    ):
+        for batch in BATCHES:
+            (loss := plain_mean(model, batch)).backward(retain_graph=True)
+            (loss / 9).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not any("noise/scale" in row for row in sink.rows)
+
+
+def test_a_long_silence_is_explained():
+    model = make_model()
+
+    def backward(batch):
+        weighted(model, batch).backward()
+        for parameter in model.parameters() if batch is BATCHES[1] else ():
+            parameter.grad.data.mul_(0.01)
+
+    found, (message,) = warned(scales, model, BATCHES[:2] * 101, backward=backward)
+    assert set(found) == {None} and "has logged nothing by step 100" in message
+
+
+def test_the_trainers_own_gradient_weighs_microbatches_by_their_tokens(tmp_path):
+    def found(scaling):
+        model, sink = stock_models.build("LlamaForCausalLM"), sw.MemorySink()
+        rows = stock_models.token_rows([8, 3, 2, 7, 6, 4] * 2)
+        sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
+        arguments = quiet_arguments(tmp_path, learning_rate=0, num_train_epochs=1, **sizes)
+        trainer = Trainer(model, arguments, train_dataset=rows)
+        callbacks = [sw.MicrobatchLoss(scaling), noise := sw.GradientNoise()]
+        TransformersAdapter(callbacks, sinks=[sink]).attach(trainer)
+        trainer.train()
+        return noise.state_dict()
+
+    assert (exact := found("weight")) and found("host") == pytest.approx(exact, rel=1e-4)
 
 
 def test_one_microbatch_on_one_rank_is_told_once_what_it_needs():

@@ -60,6 +60,7 @@ class UntouchedLoss(TrainerLoss):
         targets = labels if seen is None else seen.weight.to(self._device)
         if seen is not None and seen.total is None and self._known_head:
             divided &= not for_other_use
+        self._state.losses.by_weight = divided
         if per_rank is None or not divided:
             stock = self._follows_model and self._stock_head and self._stock_method
             is_mean = stock or (self._known_head and seen is not None and seen.total is None)

@@ -72,7 +72,9 @@ class Events:
             self._reached, self._hidden = True, not self._saw_forward
             if not self._awaits_backward:
                 earlier = None if self._passes.evaluating else self._progress.microbatch
-                self._train(earlier and earlier.batch)
+                self._train(batch := earlier and earlier.batch)
+                if batch is not None and (microbatch := self._progress.microbatch):
+                    microbatch.repeats = True
         elif not (in_backward() or (self._awaits_backward and self._aside is None)):
             self._hear_of_forward(activity)
 

@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 from contextlib import suppress
@@ -13,6 +14,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 os.environ.pop("GITHUB_ACTIONS", None)
+# Or each of the many processes that the tests start would compile stepwatch anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 import torch
@@ -24,6 +27,18 @@ with suppress(ModuleNotFoundError):  # The gpu tests also run where there is lit
         "seeded", derandomize=True, database=None, deadline=None, max_examples=30
     )
     settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off all that is imported. Each `Trainer` would have it walked."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Or triton reports leaks.
 
 
 def pytest_runtest_setup(item):

@@ -32,7 +32,7 @@ _BATCH = torch.ones(4, 16)
 
 def deepspeed(bench: Bench) -> Iterator[Figure]:
     # Hosts would find DeepSpeed, and it keeps its process group.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(bench.start_method())) as process:
         times = process.submit(_measure, bench, torch.get_num_threads()).result()
     ddp, *added = (ours - alone for alone, ours in zip(times[::2], times[1::2], strict=True))
     for stage, seconds in zip(_STAGES, added, strict=True):

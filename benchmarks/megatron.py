@@ -41,7 +41,7 @@ class _Layers(nn.Sequential):
 
 def megatron(bench: Bench) -> Iterator[Figure]:
     # The patches for a CPU last as long as their process.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(bench.start_method())) as process:
         plain, ddp, *engine = process.submit(_measure, bench, torch.get_num_threads()).result()
     for mode, (alone, with_us) in ("", engine[:2]), (", distributed optimizer", engine[2:]):
         work = f"Small model, default callbacks, Megatron Core{mode}"

@@ -22,9 +22,11 @@ _RANKS, _VALUES = 2, 20
 
 
 def report(bench: Bench) -> Iterator[Figure]:
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    method = bench.start_method()
+    results = torch.multiprocessing.get_context(method).SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (bench, Path(folder, "store"), results), _RANKS)
+        arguments = bench, Path(folder, "store"), results
+        torch.multiprocessing.start_processes(_rank, arguments, _RANKS, start_method=method)
     ours, theirs = results.get()
     work = f"A report of {_VALUES} values on {_RANKS} ranks"
     yield speedup(work, ours, f"{_VALUES} `MeanMetric.compute()`", theirs, at_least=10)

@@ -32,7 +32,7 @@ def tensors(bench: Bench) -> Iterator[Figure]:
 def steps(bench: Bench) -> Iterator[Figure]:
     few = bench.size(10_000, 10)
     # In a new process, where a leak cannot hide in memory that other rows have freed.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(bench.start_method())) as process:
         first, whole, growth = process.submit(long_run, bench, few).result()
     work = f"Default callbacks, {10 * few:,} steps"
     yield cost(work, whole, f"the first {few:,}", first, at_most=_LINEAR)

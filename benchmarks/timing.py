@@ -1,5 +1,6 @@
 """Timing several contenders so that a slow spell of the machine favours none of them."""
 
+import multiprocessing
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,13 @@ class Bench:
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full
+
+    def start_method(self) -> str:
+        """Return how to start a process. Those of a quick run share their imports."""
+        if not self.quick:
+            return "spawn"
+        multiprocessing.set_forkserver_preload(["benchmarks.workloads", "torch._dynamo"])
+        return "forkserver"
 
     def now(self) -> float:
         return time.process_time() if self.cpu_time else time.perf_counter()

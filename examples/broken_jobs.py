@@ -86,7 +86,7 @@ def run_rank(fault, rank, size, folder):
 
 
 def show(fault):
-    context = multiprocessing.get_context("fork")  # The ranks then have nothing left to import.
+    context = multiprocessing.get_context("fork")
     size, story = FAULTS[fault]
     print(f"\n=== {fault}: {story}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -105,5 +105,8 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - FAULTS.keys():
         sys.exit(f"There is no fault {min(unknown)!r}. Choose from {', '.join(FAULTS)}.")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # torch and stepwatch both load much at first use. The ranks are forks, which inherit it.
+    torch.optim.SGD(nn.Linear(1, 1).parameters())
+    sw.GradientStats()
     for fault in sys.argv[1:] or FAULTS:
         show(fault)

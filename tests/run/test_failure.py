@@ -202,9 +202,9 @@ def test_an_empty_loader_is_explained_behind_a_progress_bar(loader, cause):
 # The ranks share their imports, and each ends as an interpreter does on an uncaught error.
 SCRIPT = """
 import os, signal, sys
-import torch
+import torch, torch._dynamo
 import torch.distributed as dist
-import stepwatch as sw
+import stepwatch as sw, stepwatch._public
 from stepwatch.integrations.loop import LoopAdapter
 
 folder = sys.argv[1]

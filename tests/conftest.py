@@ -12,6 +12,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
     OMP_NUM_THREADS="1",
+    TORCHINDUCTOR_COMPILE_THREADS="1",  # Its pool of workers would import torch anew.
 )
 os.environ.pop("GITHUB_ACTIONS", None)
 # Or each of the many processes that the tests start would compile stepwatch anew.

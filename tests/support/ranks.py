@@ -16,7 +16,10 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "torch._dynamo",
+        "torch._inductor.compile_fx",
         "torch.distributed.fsdp",
+        "torch.distributed.pipelining",
+        "torch.distributed.tensor.experimental",
         "torch.distributed.tensor.parallel",
         "pytest",
         "stepwatch._public",
@@ -24,6 +27,7 @@ _CONTEXT.set_forkserver_preload(
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
         "hypothesis",
+        "wandb",  # Megatron imports it.
         "tests.support.warm",
     ]
 )

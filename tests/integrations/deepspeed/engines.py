@@ -36,6 +36,7 @@ def require_install():
 def run_checks(rank, checks):
     os.environ["DS_ACCELERATOR"] = "cpu"
     sys.path.append(str(INSTALL))
+    sys.modules["mlflow"] = None  # DeepSpeed's autotuner would spend a second importing it.
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 

@@ -20,6 +20,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
@@ -70,6 +71,9 @@ def hasten_interpreter():
     """Have it patch Triton's language once a launch. At every call, that is most of its time."""
     from triton.runtime import interpreter
 
+    # It would check each integer operation for overflow, and then drop the assertion.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
     patch_language, run, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):

@@ -45,9 +45,10 @@ def statistics_of(tensors, names=STATISTICS):
     if not arrays:
         return {}
     flat = np.concatenate([array.ravel() for array in arrays])
-    values = {name: function(flat) for name, function in ELEMENTWISE.items()}
-    for name, function in AVERAGED.items():
-        each = np.concatenate([function(array.reshape(-1, array.shape[-1])) for array in arrays])
+    values = {name: function(flat) for name, function in ELEMENTWISE.items() if name in names}
+    for name in AVERAGED.keys() & names:
+        matrices = (array.reshape(-1, array.shape[-1]) for array in arrays)
+        each = np.concatenate(list(map(AVERAGED[name], matrices)))
         values[name] = each.mean() if len(each) else None
     return {name: float(values[name]) for name in names if values[name] is not None}
 

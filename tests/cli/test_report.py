@@ -139,6 +139,14 @@ def test_an_all_zero_statistic_is_only_listed(report):
     assert page.text("section-1") == "Layers grad/l2 Never changed: grad/nonfinite/* = 0"
 
 
+@pytest.mark.parametrize(
+    ("logged", "shown"), [("stem h.2 h.10 head",) * 2, ("h.10 h.2 head stem", "h.2 h.10 head stem")]
+)
+def test_layers_keep_the_logs_order_unless_that_is_the_alphabets(report, logged, shown):
+    (chart,) = report([{"step": 1} | {f"grad/l2/{name}": 1 for name in logged.split()}]).charts
+    assert [line["key"] for line in chart["lines"]] == [f"grad/l2/{n}" for n in shown.split()]
+
+
 def test_every_key_finds_its_place(report):
     keys = "lr val/acc/top5 memory/peak throughput/mfu router/gap router/gap/worst router/gap/moe"
     keys += " grad/l2/h.0 grad/l2 eval/loss/2024 train/loss"

@@ -95,7 +95,7 @@ def _sort_lines(runs: Sequence[Review]) -> tuple[dict[str, list[Line]], ...]:
     curves, layers = defaultdict(list), defaultdict(list)
     for index, run in enumerate(runs):
         leading = {run.judgement.loss_key: "loss", run.judgement.norm_key: "gradient norm"}
-        for key in sorted(run.attempt, key=natural_order):
+        for key in run.attempt:
             if spiking_key(key, run.attempt):  # It is drawn as rings.
                 continue
             series = run.attempt[key]
@@ -122,7 +122,11 @@ def _add_layers(section: Section, layers: dict[str, list[Line]]) -> None:
             section.constants[f"{statistic}/*"] = "0"
             continue
         for run in dict.fromkeys(line.run for line in lines):
-            section.charts.append(Chart(statistic, "grid", [x for x in lines if x.run == run]))
+            own = [line for line in lines if line.run == run]
+            # A log has the model's order, unless its writer has sorted the keys as text.
+            if (keys := [line.key for line in own]) == sorted(keys):
+                own.sort(key=lambda line: natural_order(line.key))
+            section.charts.append(Chart(statistic, "grid", own))
 
 
 def _axis_title(key: str) -> str:

@@ -34,7 +34,10 @@ function colorScale(siblings, theme) {
     const ticks = [];
     for (let tick = Math.ceil(zmin); tick <= zmax; tick += Math.ceil((zmax - zmin) / 5)) ticks.push(tick);
     colorbar.tickvals = ticks.length > 1 ? ticks : [zmin, (zmin + zmax) / 2, zmax];
-    colorbar.ticktext = colorbar.tickvals.map((tick) => `${Number((10 ** tick).toPrecision(2))}`);
+    colorbar.ticktext = colorbar.tickvals.map((tick) => {
+      const value = Number((10 ** tick).toPrecision(2));
+      return value < 1e6 ? `${value}` : value.toExponential();
+    });
   } else if (zmin < 0 && zmax > 0) {
     zmax = Math.max(-zmin, zmax);
     zmin = -zmax;

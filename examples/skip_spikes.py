@@ -4,7 +4,7 @@
     stepwatch report runs/with.jsonl runs/without.jsonl
 
 It learns the bytes of Python's own help text. A few batches come from a damaged file, in which
-every byte is 0xff.
+all bits of a byte but the last are set.
 """
 
 import sys
@@ -46,7 +46,7 @@ def batches(steps, corrupt):
     for step in range(1, steps + 1):
         starts = torch.randint(len(TEXT) - CONTEXT, (ROWS, 1))
         batch = TEXT[starts + torch.arange(CONTEXT + 1)]
-        yield batch.fill_(0xFF) if step in corrupt else batch
+        yield batch | 0xFE if step in corrupt else batch
 
 
 def train(log, skip, steps=300, corrupt=(150, 151, 152, 230, 231)):

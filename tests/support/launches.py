@@ -52,7 +52,8 @@ def in_interpreter(function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         message = Path(folder, "message")
         message.write_bytes(pickle.dumps(partial(function, *arguments)))
-        command = [sys.executable, "-c", f"import {__name__} as m; m._answer({str(message)!r})"]
+        code = f"import gc; gc.disable(); import {__name__} as m; m._answer({str(message)!r})"
+        command = [sys.executable, "-c", code]
         done = subprocess.run(
             command, env=os.environ | variables, cwd=root, capture_output=True, timeout=240
         )
@@ -64,6 +65,7 @@ def _answer(path):
     with simulated_gpu():
         result = pickle.loads(Path(path).read_bytes())()
     Path(path).write_bytes(pickle.dumps(result))
+    os._exit(0)  # To unload torch takes a second.
 
 
 @cache

@@ -13,6 +13,7 @@ import pytest
 
 from stepwatch.cli import main
 from tests.support.ranks import on_ranks
+from tests.support.versions import needs
 
 ROOT = Path(__file__).parents[2]
 
@@ -82,6 +83,7 @@ def print_each(rank, programs):
     return printed
 
 
+@needs("torch", "2.11", "Averaging FSDP2's gradients on gloo")
 def test_two_ranks_print_what_the_pages_show():
     accuracy, for_ranks, *_ = blocks("write/index.md", "python")
     programs = [

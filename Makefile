@@ -21,8 +21,9 @@ GPU_TESTS_kernels := tests/metrics/kernels tests/loss/test_ledgers.py tests/benc
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.demo
 
+# Three workers keep two cores busy while a test waits for its ranks or for a timeout.
 test: $(VENV)/dev.installed $(MEGATRON_VERSIONS:%=$(VENV)/megatron/%) $(DEEPSPEED)
-	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest --quiet --numprocesses 3 --dist worksteal
 
 # A broken link or anchor fails the build. The theme's search works only from a server.
 docs: $(DOCS_VENV)/installed

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from benchmarks.overhead import step_time
 from benchmarks.table import Figure, cost
 from benchmarks.timing import Bench
 from benchmarks.training import STEPS, Lap, Training, bare, lap_of, watched
@@ -63,12 +64,7 @@ def _measure(bench: Bench, threads: int) -> list[float]:
         lambda: watched(_under_ddp()),
         *(partial(_under_megatron, a, b) for a in (False, True) for b in (False, True)),
     ]
-    return bench.race(*(partial(_step, bench, form) for form in forms), rounds=16)
-
-
-def _step(bench: Bench, form: Callable[[], AbstractContextManager[Lap]]) -> float:
-    with form() as lap:
-        return bench.race(bench.timed(lap), rounds=2)[0] / STEPS
+    return bench.race(*(partial(step_time, bench, form, rounds=2) for form in forms), rounds=16)
 
 
 def _loss(output: Tensor) -> tuple[Tensor, Tensor]:

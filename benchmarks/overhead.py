@@ -52,6 +52,8 @@ def _step(bench: Bench, form: Form, weight: int = 4) -> float:
     return step_time(bench, partial(form, small_model(weight)))
 
 
-def step_time(bench: Bench, form: Callable[[], AbstractContextManager[Lap]]) -> float:
+def step_time(
+    bench: Bench, form: Callable[[], AbstractContextManager[Lap]], rounds: int = 5
+) -> float:
     with form() as lap:
-        return bench.race(bench.timed(lap), rounds=5)[0] / STEPS
+        return bench.race(bench.timed(lap), rounds=rounds)[0] / STEPS

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stepwatch.callbacks.arguments import positive
+from stepwatch.callbacks.cleanup import drop_at_end
 from stepwatch.core.callback import Callback, Declaration
 from stepwatch.core.hooks import hook
 from stepwatch.core.schedule import at_least_one
@@ -151,7 +152,7 @@ class SkipSpikes(Callback):
     def on_run_start(self, state: State) -> None:
         self._start(state.device)
         self._outcome, self._true = _Outcome(state.device), torch.tensor(True, device=state.device)
-        state.cleanup.callback(vars(self).pop, "_statistics", None)
+        drop_at_end(state, self, "_statistics")
 
     @hook(priority=1, managed=False)
     def on_epoch_start(self, state: State) -> None:

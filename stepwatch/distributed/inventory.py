@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwatch.compat.distributed import is_dtensor, is_fsdp1
+from stepwatch.compat.distributed import is_dtensor, is_fsdp1, is_fsdp2
 from stepwatch.distributed.collectives import is_partial, without_partials
 from stepwatch.distributed.declarations import check_declarations, singled_out
 from stepwatch.distributed.gradient_source import GradientSource
@@ -41,9 +41,11 @@ class Inventory:
         updated: Those of the ids that the update in progress is for. Equal sets are one object.
         unsurveyed: Those that an optimizer was given later, and that are in no shard.
         gradient_of: Returns a parameter's gradient, wherever the host keeps it.
+        in_grad: Whether that is `.grad`, with nothing of the host's own.
         simple: Whether each shard is all of its parameter's own tensor.
         topology: Which ranks see the same batch.
         flattened: Whether FSDP1 manages any parameter.
+        fsdp2_modules: Those that FSDP2 shards.
         activations: The host's layouts, which hold where `layouts` has none.
         singled_out: The modules that `layouts` names for their activations.
     """
@@ -59,6 +61,7 @@ class Inventory:
 
     def __post_init__(self) -> None:
         self.gradient_of = self.source.read
+        self.in_grad = type(self.source) is GradientSource
         self._groups: dict[tuple[int, ...], Any] = {}
         partition = self._partition or Partition(self._model, {})
         self._portions, self.activations = partition.parameters, partition.activations
@@ -78,6 +81,7 @@ class Inventory:
         self.topology = infer_topology(rank, variants, holdings, data_ranks)
         self._surveyed = dict.fromkeys(holding.parameter for holding in holdings)
         self.flattened = any(is_fsdp1(wrapper) for entry in modules for wrapper in entry.wrappers)
+        self.fsdp2_modules = [m for entry in modules for m in entry.with_wrappers if is_fsdp2(m)]
         self.aliases: dict[str, set[str]] = defaultdict(set)
         self.dtensors: list[Any] = [p for p in self._surveyed if is_dtensor(p)]
         self._partial = [p for p in self.dtensors if is_partial(p)]

@@ -28,7 +28,6 @@ class Shard:
         size: How many elements it has.
         is_split: Whether it may be only a part of the logical tensor.
         is_first: Whether it has that tensor's first element.
-        is_whole: Whether it is all that this rank has of its parameter.
         has_all_of_gradient: Whether it has all that the gradient source gives for its parameter.
         simple: Whether the parameter's own tensor is exactly this part.
     """
@@ -41,9 +40,9 @@ class Shard:
         self.name, self.parameter = holding.naming.name, holding.parameter
         self.copies, self.counts = position.copies, rank == position.copies[0] and holding.size > 0
         self.size, self._window = holding.size, holding.window
-        self.is_whole = holding.window is None
-        self.has_all_of_gradient = self.is_whole or holding.trimmed
-        self.simple = self.is_whole and not is_dtensor(holding.parameter)
+        is_whole = holding.window is None
+        self.has_all_of_gradient = is_whole or holding.trimmed
+        self.simple = is_whole and not is_dtensor(holding.parameter)
         identity, part, shape = (self.name, position.owner), holding.part, holding.scheme.shape
         salt = (zlib.crc32(self.name.encode()) + (position.owner or 0)) << 30
         self.is_split = part is not None

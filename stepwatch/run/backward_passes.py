@@ -18,13 +18,12 @@ from stepwatch.compat.autograd import (
     queue_after_backward,
 )
 from stepwatch.compat.barrier import contained
-from stepwatch.compat.distributed import fsdp2_gathered, is_fsdp2
+from stepwatch.compat.distributed import fsdp2_gathered
 from stepwatch.compat.ops import compiled_only_inline, never_a_frame, not_compiled
 from stepwatch.compat.patches import wrap_method
 from stepwatch.core.capture import Capture
 from stepwatch.core.progress import Progress
 from stepwatch.distributed.gradient_marks import GradientMarks
-from stepwatch.distributed.gradient_source import GradientSource
 from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.loss.weighted import is_call
@@ -60,7 +59,6 @@ class BackwardPasses:
         self.marks, self.is_heard = GradientMarks(), False
         self._marked: list[Tensor] = []
         self._hooks: dict[int, RemovableHandle] = {}  # By the parameter's id.
-        self._sharded: list[nn.Module] = []  # FSDP2's modules, until they have `_gathered_hooks`.
         self._gathered_hooks: list[RemovableHandle] = []
         self._inside_entry = self._came_by_entry = self._may_miss = self._told_itself = False
         self._late_passes = itertools.count(-2, -1)  # Ids that autograd gives to none.
@@ -77,14 +75,12 @@ class BackwardPasses:
         self.unhook()
         self._marked = self._inventory.parameters if self._progress.optimizers else []
         self._hook(self._marked)
-        modules = self._inventory.modules if self._marked else ()
-        self._sharded = [m for each in modules for m in each.with_wrappers if is_fsdp2(m)]
 
     def cover_next_step(self, *, announced: bool) -> None:
         inventory, optimizers = self._inventory, self._progress.optimizers
         few = announced and not self._progress.take_turns
         self._marked = self._sentinels() if few else inventory.parameters
-        in_grad = type(inventory.source) is GradientSource and not inventory.flattened
+        in_grad = inventory.in_grad and not inventory.flattened
         if self._came_by_entry and len(optimizers) == 1 and in_grad:
             # The last is the likeliest to be reached first.
             last = () if self._told_itself else filter(_is_trained, reversed(self._marked))
@@ -137,7 +133,7 @@ class BackwardPasses:
     @compiled_only_inline
     def _enter(self, roots: Sequence[Any]) -> GradientMarks | None:
         self._failed.require_zeroed()
-        if self._sharded and not self._gathered_hooks:
+        if self._inventory.fsdp2_modules and not self._gathered_hooks:
             self._hook_gathered()
         if self._unclipped and self._may_miss:
             self._hook(self._marked)
@@ -160,7 +156,7 @@ class BackwardPasses:
     def _hook_gathered(self) -> None:
         """With gradient sync off, a pass reaches only the parameters that FSDP2 has gathered."""
         optimized = self._inventory.optimized
-        for module in self._sharded:
+        for module in self._inventory.fsdp2_modules if optimized else ():
             own = [gathered for p, gathered in fsdp2_gathered(module) if id(p) in optimized]
             for parameter in [*filter(_is_trained, own)][-1:]:
                 hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)

@@ -18,7 +18,7 @@ from stepwatch.core.capture import Capture
 from stepwatch.core.errors import CaptureError
 from stepwatch.core.progress import Progress
 from stepwatch.core.state import RunScoped
-from stepwatch.distributed.gradient_source import GradientSource, fingerprint
+from stepwatch.distributed.gradient_source import fingerprint
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.metrics.kernels import PEAKS, SUMS, Summarizer
 from stepwatch.metrics.pieces import as_real
@@ -52,9 +52,7 @@ class BackwardSummary(RunScoped):
     ) -> None:
         self._owner, self._position, self._warn = owner, (SUMS + PEAKS).index(column), warn
         self._progress, self._capture, self._inventory = progress, capture, inventory
-        wrapped = (module for entry in inventory.modules for module in entry.with_wrappers)
-        self._sharded = list(filter(compat.is_fsdp2, wrapped))
-        self._in_grad = type(inventory.source) is GradientSource
+        self._sharded, self._in_grad = inventory.fsdp2_modules, inventory.in_grad
         if unsupported := self._unsupported():
             raise RuntimeError(
                 f"{owner} does not support {unsupported}. It needs each rank's own gradient of "
@@ -101,9 +99,8 @@ class BackwardSummary(RunScoped):
         if self._progress.phase == "train":  # Under `sw.watch`, that shows only in the pass.
             self.passes += 1
             self._rows |= rows if self.active else {}
-            reached = (
-                p for p in self._inventory.parameters if self._in_grad and p.grad is not None
-            )
+            parameters = self._inventory.parameters if self._in_grad else ()
+            reached = (p for p in parameters if p.grad is not None)
             self._left = next(((p, fingerprint(p)) for p in reached), None)
 
     @not_compiled

@@ -6,7 +6,6 @@ from torch.optim import Optimizer
 from stepwatch.core.capture import Capture
 from stepwatch.core.errors import CaptureError
 from stepwatch.core.progress import Progress
-from stepwatch.distributed.gradient_source import GradientSource
 from stepwatch.distributed.holdings import held_by
 from stepwatch.distributed.inventory import Inventory
 from stepwatch.run.binding import Bound, Callbacks
@@ -29,7 +28,6 @@ class Skipping:
         managed = set(map(id, callbacks.managed(*BEFORE_THE_OPTIMIZER)))
         self._schedules = [each._schedule for each in declared if id(each) in managed]
         self._asked = self._wanted = False
-        self._in_grad = type(inventory.source) is GradientSource
         self._hidden: dict[Tensor, Tensor] = {}
 
     def ask(self, hook: Bound, condition: bool | Tensor, *, as_fused: bool = False) -> None:
@@ -42,7 +40,7 @@ class Skipping:
                 "regardless. Keep sw.gradients_ready() and the optimizer's step outside the graph. "
                 "Only a call with on_device=True can be captured, if the optimizer has fused=True."
             )
-        if as_fused and self._in_grad:
+        if as_fused and self._inventory.in_grad:
             if condition:
                 self._mark()
         elif hook.managed or not self._progress.ready:
@@ -65,7 +63,8 @@ class Skipping:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Take away what a skipped update still has of gradients."""
-        parameters = held_by(optimizer) if self._progress.dropped and self._in_grad else ()
+        hides = self._progress.dropped and self._inventory.in_grad
+        parameters = held_by(optimizer) if hides else ()
         self._hidden = {p: p.grad for p in parameters if p.grad is not None}
         for parameter in self._hidden:
             parameter.grad = None
